@@ -1,0 +1,1 @@
+"""Adaptive experiments on your own Kafka."""

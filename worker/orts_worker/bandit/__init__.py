@@ -1,0 +1,1 @@
+"""Policies, allocation and diagnostics."""

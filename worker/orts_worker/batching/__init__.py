@@ -1,0 +1,1 @@
+"""Event time and the join: events in, closed batches out."""

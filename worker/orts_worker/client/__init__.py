@@ -1,0 +1,1 @@
+"""Subscribe to allocations and assign units, in downstream services."""

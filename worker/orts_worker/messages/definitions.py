@@ -1,0 +1,132 @@
+"""What a user declares about one experiment."""
+
+import math
+from collections import Counter
+from datetime import datetime
+from functools import cached_property
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.limits import MAX_ARMS, MAX_NAME_LENGTH, MAX_OPEN_BATCHES, MAX_VALUE
+from orts_worker.messages.times import DAY, SECOND, format_duration, from_datetime, parse_duration
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+Duration = Annotated[str, Meta(description="A duration such as 30s, 5m, 1h or 7d.")]
+Chance = Annotated[float, Meta(gt=0, lt=1)]
+Positive = Annotated[float, Meta(gt=0, le=MAX_VALUE)]
+PolicyName = Literal["or-ts", "full-ts", "beta-ts", "discounted-ts"]
+
+# Changing one of these would give the stored state another meaning.
+FIXED_FIELDS = ("input", "goal", "policy", "reward", "prior", "warm_start", "cap")
+
+
+class Rules(Struct, frozen=True, forbid_unknown_fields=True):
+    """When to drop an arm and when to stop. They only advise, unless `act` is set."""
+
+    drop_below: Chance = 0.01
+    stop_above: Chance = 0.95
+    max_loss: Positive = 0.01
+    hold: Annotated[int, Meta(ge=1, le=10_000)] = 12
+    act: bool = False
+
+
+class Definition(Struct, frozen=True, kw_only=True, dict=True, forbid_unknown_fields=True):
+    """One experiment. The first arm is the reference."""
+
+    arms: Annotated[tuple[Name, ...], Meta(min_length=1, max_length=MAX_ARMS)]
+    goal: Name | None = None
+    input: Literal["events", "counts"] = "events"
+    batch: Duration = "1h"
+    window: Duration = "24h"
+    grace: Duration = "1h"
+    remember: Duration | None = None
+    spread: Duration = "5m"
+    policy: PolicyName = "or-ts"
+    reward: Literal["conversion", "value"] = "conversion"
+    cap: Positive | None = None
+    prior: Annotated[float, Meta(ge=1e-3, le=1e3)] | Literal["flat"] = math.sqrt(2)
+    warm_start: dict[Name, tuple[Positive, Positive]] = {}
+    decay: Annotated[float, Meta(ge=0, lt=1)] | Literal["auto"] = 0.0
+    aggressiveness: Annotated[float, Meta(ge=0, le=MAX_VALUE)] = 1.0
+    ramp: Annotated[int, Meta(ge=0, le=1_000_000)] = 0
+    floor: Annotated[float, Meta(ge=0, le=1)] | None = None
+    warmup: Annotated[int, Meta(ge=0, le=10**15)] = 100
+    provisional: bool = True
+    rules: Rules = field(default_factory=Rules)
+    aliases: dict[Name, Name] = {}
+    starts: datetime | None = None
+    ends: datetime | None = None
+
+    def __post_init__(self) -> None:
+        self._check_arms()
+        self._check_times()
+        self._check_policy()
+
+    @cached_property
+    def batch_us(self) -> int:
+        return parse_duration(self.batch)
+
+    @cached_property
+    def window_us(self) -> int:
+        return parse_duration(self.window)
+
+    @cached_property
+    def grace_us(self) -> int:
+        return parse_duration(self.grace)
+
+    @cached_property
+    def spread_us(self) -> int:
+        return parse_duration(self.spread)
+
+    @cached_property
+    def open_us(self) -> int:
+        """How long after its start a batch closes."""
+        return self.batch_us + self.window_us + self.grace_us
+
+    @cached_property
+    def remember_us(self) -> int:
+        return max(90 * DAY, self.open_us) if self.remember is None else parse_duration(self.remember)
+
+    @property
+    def least_share(self) -> float:
+        return min(0.01, 0.2 / len(self.arms)) if self.floor is None else self.floor
+
+    def _check_arms(self) -> None:
+        if repeated := [arm for arm, count in Counter(self.arms).items() if count > 1]:
+            raise InvalidInput(f"the arm {repeated[0]!r} is listed twice")
+        if self.least_share * len(self.arms) > 1 + 1e-12:
+            raise InvalidInput(f"a floor of {self.floor} for {len(self.arms)} arms adds up to more than 1")
+        for alias, arm in self.aliases.items():
+            if arm not in self.arms:
+                raise InvalidInput(f"the alias {alias!r} stands for {arm!r}, which is not an arm")
+            if alias != arm and alias in self.arms:
+                raise InvalidInput(f"the alias {alias!r} is also the name of another arm")
+
+    def _check_times(self) -> None:
+        if self.batch_us < SECOND or self.batch_us % 1000:
+            raise InvalidInput("batch must be at least 1s, in whole milliseconds")
+        parse_duration(self.spread)
+        if self.remember_us < self.open_us:
+            least = format_duration(self.open_us)
+            raise InvalidInput(f"remember must be at least batch + window + grace, which is {least}")
+        if self.input == "events" and self.open_us > MAX_OPEN_BATCHES * self.batch_us:
+            raise InvalidInput(
+                f"a window of {self.window} over batches of {self.batch} keeps more than "
+                f"{MAX_OPEN_BATCHES:,} batches open; use longer batches or a shorter window"
+            )
+        if self.starts and self.ends and from_datetime(self.ends) <= from_datetime(self.starts):
+            raise InvalidInput("ends must come after starts")
+
+    def _check_policy(self) -> None:
+        if self.input == "events" and self.goal is None:
+            raise InvalidInput("a goal is needed: the conversion that counts (or set `input: counts`)")
+        if self.reward == "value" and self.policy in ("full-ts", "beta-ts"):
+            raise InvalidInput(f"{self.policy} learns conversions; for values use or-ts or discounted-ts")
+        if self.cap is not None and (self.reward != "value" or self.input != "events"):
+            raise InvalidInput("cap limits one unit's value, so it needs `reward: value` and `input: events`")
+        if self.decay == "auto" and self.policy != "or-ts":
+            raise InvalidInput("`decay: auto` needs `policy: or-ts`")
+        if self.warm_start and (self.reward == "value" or self.policy == "discounted-ts"):
+            raise InvalidInput("warm_start takes Beta posteriors, which fit neither values nor discounted-ts")

@@ -1,0 +1,9 @@
+"""Failures whose message is all that a user needs: the cause and the way forward."""
+
+
+class Failure(Exception):
+    """The work could not be done. A command exits with 1."""
+
+
+class InvalidInput(Failure, ValueError):
+    """The call or its input is wrong. A command exits with 2."""

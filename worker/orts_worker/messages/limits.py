@@ -1,0 +1,10 @@
+"""Limits on input, set well above real use."""
+
+MAX_RECORD_BYTES = 1 << 20
+MAX_NESTING = 64
+MAX_NAME_LENGTH = 200
+MAX_ARMS = 1_000
+MAX_EXPERIMENTS = 20_000
+MAX_OPEN_BATCHES = 10_000
+MAX_COUNT = 10**15
+MAX_VALUE = 1e15

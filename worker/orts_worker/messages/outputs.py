@@ -1,0 +1,146 @@
+"""The messages that the worker publishes. What is unknown is null, never NaN and never 0."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct, field
+
+Status = Literal["scheduled", "running", "paused", "ended", "concluded"]
+Verdict = Literal["unknown", "steady", "drifting"]
+
+
+class ArmCounts(Struct, frozen=True, omit_defaults=True):
+    """One arm in one batch. With `reward: value`, the sums are over each exposed unit's reward."""
+
+    exposures: int
+    conversions: int
+    value_sum: float | None = None
+    value_sum_squares: float | None = None
+
+
+class ClosedBatch(Struct, kw_only=True):
+    """One message of the audit topic, identified by `experiment` and `start`."""
+
+    schema: Literal[1] = 1
+    experiment: str
+    start: datetime
+    outcome: Literal["fitted", "skipped"]
+    reason: str | None = None
+    arms: dict[str, ArmCounts]
+    shares: dict[str, float] | None = None
+
+
+class Rejected(Struct, kw_only=True):
+    """A record that could not be used, and why."""
+
+    schema: Literal[1] = 1
+    topic: str
+    partition: int
+    offset: int
+    cause: str
+    record: str
+
+
+class Interval(Struct, frozen=True):
+    """An estimate with its 95% interval."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+class ArmFigures(Struct, kw_only=True):
+    """What the closed batches say about one arm. Contrasts and lifts are against the reference."""
+
+    state: Literal["live", "disabled", "dropped", "removed"] = "live"
+    exposures: int = 0
+    conversions: int = 0
+    contrast: float | None = None
+    contrast_sd: float | None = None
+    p_best: float | None = None
+    expected_loss: float | None = None
+    adjusted_rate: float | None = None
+    lift: Interval | None = None
+    batch_contrast: float | None = None
+    batch_contrast_sd: float | None = None
+    level_excess_sd: float | None = None
+    contrast_excess_sd: float | None = None
+    level_contrast_ratio: float | None = None
+    autocorrelation: float | None = None
+    implied_decay: float | None = None
+
+
+class Batches(Struct, kw_only=True):
+    """How many batches have closed, and the start of the last."""
+
+    fitted: int = 0
+    skipped: int = 0
+    last: datetime | None = None
+    skipped_by_reason: dict[str, int] = {}
+
+
+class Drift(Struct, kw_only=True):
+    """Whether the contrasts hold still. `level` is the one fitted to the last batch."""
+
+    verdict: Verdict = "unknown"
+    level: float | None = None
+    level_excess_sd: float | None = None
+    inferred_sd: float | None = None
+
+
+class Advice(Struct, kw_only=True):
+    """What the drop and stop rules say."""
+
+    drop: list[str] = []
+    winner: str | None = None
+
+
+class Checks(Struct, kw_only=True):
+    """Signs that the platform or the set-up needs a look."""
+
+    sample_ratio: Literal["unknown", "ok", "mismatch"] = "unknown"
+    stalled_arms: list[str] = []
+    wasted_traffic: float | None = None
+    suggested_batch: str | None = None
+
+
+class EventCounts(Struct, kw_only=True):
+    """What became of the experiment's events."""
+
+    exposures: int = 0
+    repeated_exposures: int = 0
+    late_exposures: int = 0
+    unenrolled_exposures: int = 0
+    units_in_two_arms: int = 0
+    late_conversions: int = 0
+    conversions_without_exposure: int = 0
+
+
+class Change(Struct, frozen=True):
+    time: datetime
+    what: str
+
+
+class Allocation(Struct, kw_only=True):
+    """One message of the allocations topic. Keep the highest `version`; a router needs only `shares`."""
+
+    schema: Literal[1] = 1
+    experiment: str
+    version: int
+    time: datetime
+    status: Status = "running"
+    shares: dict[str, float]
+    provisional: bool = False
+    leader: str | None = None
+    winner: str | None = None
+    reference: str | None = None
+    policy: str = "or-ts"
+    reward: str = "conversion"
+    batches: Batches = field(default_factory=Batches)
+    arms: dict[str, ArmFigures] = {}
+    drift: Drift = field(default_factory=Drift)
+    advice: Advice = field(default_factory=Advice)
+    gain: Interval | None = None
+    checks: Checks = field(default_factory=Checks)
+    events: EventCounts = field(default_factory=EventCounts)
+    history: list[Change] = []

@@ -1,0 +1,1 @@
+"""Replay, simulate and report, with no servers."""

@@ -1,0 +1,1 @@
+"""Faust, Kafka, Redis, HTTP and metrics."""
