@@ -1,0 +1,31 @@
+import os
+import shutil
+import time
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "orts-worker"
+
+
+class Missing(Exception):
+    """This machine lacks something. A test that raises it is skipped, except in CI, where it fails."""
+
+
+def in_ci():
+    return os.environ.get("CI") == "true"
+
+
+def need(program):
+    """The path of a program on PATH."""
+    if path := shutil.which(program):
+        return path
+    raise Missing(f"{program} is not installed")
+
+
+def wait_for(condition, timeout=30, what=None):
+    """The first true value that `condition()` returns."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what or condition}; the last answer was {value!r}")
+        time.sleep(0.05)
+    return value
