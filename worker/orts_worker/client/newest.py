@@ -1,0 +1,72 @@
+"""The newest allocation of each experiment, folded from the allocations topic."""
+
+import logging
+import math
+import threading
+from collections.abc import Mapping
+from typing import Generic, Protocol, TypeVar
+
+import msgspec
+
+log = logging.getLogger(__name__)
+
+
+class _Versioned(Protocol):
+    @property
+    def experiment(self) -> str: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def shares(self) -> Mapping[str, float]: ...
+
+
+Message = TypeVar("Message", bound=_Versioned)
+
+
+class NewestAllocations(Generic[Message]):
+    """A listener for `follow_compacted` that decodes as `message_type`. Any thread may read `held`."""
+
+    def __init__(self, message_type: type[Message], held: Mapping[str, Message] | None = None) -> None:
+        self.held = dict(held or {})
+        self.loaded = threading.Event()
+        # Why `held` may be out of date, or None while it is current.
+        self.problem: str | None = "not connected yet"
+        self._decode = msgspec.json.Decoder(message_type).decode
+        self._next = self.held
+
+    def rewound(self) -> None:
+        # Old records, an old tombstone above all, must not show while the topic is read again.
+        self._next = self.held.copy()
+
+    def record(self, key: bytes | None, value: bytes | None) -> None:
+        experiment = (key or b"").decode(errors="replace")
+        if value is None:
+            self._next.pop(experiment, None)
+            return
+        try:
+            message = self._decode(value)
+            _check(message, experiment)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            log.warning("ignored an invalid allocation under the key %.200r: %.200s", experiment, error)
+            return
+        known = self._next.get(experiment)
+        if known is None or message.version > known.version:
+            self._next[experiment] = message
+
+    def caught_up(self) -> None:
+        self.held = self._next
+        self.problem = None
+        self.loaded.set()
+
+    def lost(self, cause: str) -> None:
+        if cause != self.problem:
+            log.warning("cannot read the allocations: %s", cause)
+        self.problem = cause
+
+
+def _check(message: _Versioned, key: str) -> None:
+    if message.experiment != key:
+        raise ValueError("its key is not its experiment")
+    shares = message.shares.values()
+    if min(shares, default=0) < 0 or not math.isclose(sum(shares), 1, abs_tol=0.001):
+        raise ValueError("its shares must be 0 or more and sum to 1")
