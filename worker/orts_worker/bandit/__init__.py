@@ -1,1 +1,27 @@
 """Policies, allocation and diagnostics."""
+
+from orts_worker.bandit.allocation import Allocation, Ranking, ramped
+from orts_worker.bandit.beta import BetaTS
+from orts_worker.bandit.discounted import ArmStatistics, DiscountedTS
+from orts_worker.bandit.full import FullTS
+from orts_worker.bandit.odds_ratio import OddsRatioTS
+from orts_worker.bandit.policy import Policy, SkipReason
+from orts_worker.bandit.saved import restore
+from orts_worker.bandit.tally import Tally
+from orts_worker.bandit.value_ratio import ValueRatioTS
+
+__all__ = [
+    "Allocation",
+    "ArmStatistics",
+    "BetaTS",
+    "DiscountedTS",
+    "FullTS",
+    "OddsRatioTS",
+    "Policy",
+    "Ranking",
+    "SkipReason",
+    "Tally",
+    "ValueRatioTS",
+    "ramped",
+    "restore",
+]

@@ -1,0 +1,43 @@
+"""Full-TS: the logistic fit that carries the level as well as the contrasts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from orts_worker.bandit.fit import fit
+from orts_worker.bandit.gaussian import Gaussians, invert
+from orts_worker.bandit.inputs import Array, Batch, WarmStart, read_counts
+from orts_worker.bandit.laplace import DEFAULT_PRIOR, LaplacePolicy, Prior, log_odds_of
+from orts_worker.bandit.policy import SkipReason, index_of
+
+
+class FullTS(LaplacePolicy):
+    """A baseline that assumes a steady level. Its effects are the arms' log odds."""
+
+    kind = "full-ts"
+
+    def __init__(
+        self, decay: float = 0.0, prior: Prior = DEFAULT_PRIOR, warm_start: WarmStart | None = None
+    ) -> None:
+        super().__init__(decay, prior)
+        if warm_start:
+            mean, weights = log_odds_of(warm_start)
+            self._index = index_of(warm_start)
+            self._beliefs = Gaussians(mean, np.diag(weights[0])[None])
+
+    def _learn(self, batch: Batch) -> SkipReason | None:
+        likelihood = self._binomial(read_counts(batch))
+        if isinstance(likelihood, str):
+            return likelihood
+        prior, pull = self._decayed(float(self._decay))
+        scores, weights = fit(prior, pull, likelihood, fresh_level=False)
+        self._beliefs = Gaussians(scores, prior.precision + np.diag(weights[0]))
+        return None
+
+    def _moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
+        places = self._places(arms)
+        covariance = invert(self._beliefs.precision.copy())[0]
+        return self._beliefs.mean[0, places], covariance[np.ix_(places, places)]
+
+    def _forget(self, arm: str) -> None:
+        self._beliefs = self._beliefs.without(self._index[arm])

@@ -1,0 +1,103 @@
+"""What the policies with a joint Gaussian belief have in common."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from orts_worker.bandit.best import best_of_correlated
+from orts_worker.bandit.gaussian import Gaussians, centring
+from orts_worker.bandit.inputs import Array, Decay, WarmStart, read_warm_start
+from orts_worker.bandit.likelihoods import Binomial
+from orts_worker.bandit.packing import pack, unpack
+from orts_worker.bandit.policy import Policy, SkipReason
+
+Prior: TypeAlias = float | Literal["flat"]
+Cells: TypeAlias = Mapping[str, tuple[float, float]]
+
+DEFAULT_PRIOR = math.sqrt(2)
+# The flat prior's precision: too small to move a fit, but it keeps every matrix invertible.
+FLAT = 1e-8
+
+
+class LaplacePolicy(Policy):
+    """`prior` is the sd of the population that the arms' effects come from."""
+
+    def __init__(self, decay: Decay = 0.0, prior: Prior = DEFAULT_PRIOR) -> None:
+        self._set_prior(prior)
+        self._index = {}
+        self._beliefs = Gaussians(np.zeros((1, 0)), np.zeros((1, 0, 0)))
+        self._set_decay(decay)
+
+    @property
+    def prior(self) -> Prior:
+        return self._prior
+
+    def _set_prior(self, prior: Prior) -> None:
+        if prior != "flat" and (isinstance(prior, str) or not 1e-3 <= prior <= 1e3):
+            raise ValueError(f'prior must be an sd from 0.001 to 1000, or "flat"; it is {prior!r}')
+        self._prior: Prior = prior if prior == "flat" else float(prior)
+        self._strength = FLAT if prior == "flat" else prior**-2.0
+
+    def _lay_out(self, cells: Cells) -> tuple[Array, Array]:
+        """Take in new arms, and give the cells' two figures as rows over all arms."""
+        self._index = self._index_with(cells)
+        if newcomers := len(self._index) - self._beliefs.size:
+            self._beliefs = self._beliefs.joined(newcomers, self._strength)
+        table = np.array([cells.get(arm, (0.0, 0.0)) for arm in self._index]).T.copy()
+        return table[:1], table[1:]
+
+    def _binomial(self, counts: Cells) -> Binomial | SkipReason:
+        """The likelihood of a batch of conversions, or the reason that it has no fit."""
+        if not counts:
+            return "no_exposures"
+        cells = {arm: (hits, exposures - hits) for arm, (exposures, hits) in counts.items()}
+        hits, misses = zip(*cells.values(), strict=True)
+        if not any(hits):
+            return "no_conversions"
+        if not any(misses):
+            return "all_conversions"
+        return self._unfit(cells) or Binomial(*self._lay_out(cells))
+
+    def _unfit(self, cells: Cells) -> SkipReason | None:
+        """Under the flat prior, nothing stops a new arm with an empty cell from running off to infinity."""
+        if self._prior == "flat" and any(0 in cells[arm] for arm in cells if arm not in self._index):
+            return "no_finite_fit"
+        return None
+
+    def _decayed(self, decay: float) -> tuple[Gaussians, Array | None]:
+        """The precision moved towards the prior's, and the force with which the prior then pulls the mean."""
+        if not decay:
+            return self._beliefs, None
+        mean, precision = self._beliefs
+        strength = self._strength
+        # Decay towards a flat prior would in the end hand half the traffic to an arm that never converts.
+        if self._prior == "flat" and precision[0].diagonal().min() * (1 - decay) < DEFAULT_PRIOR**-2:
+            strength = DEFAULT_PRIOR**-2
+        restored = decay * strength * centring(len(self._index))
+        return Gaussians(mean, (1 - decay) * precision + restored), -(mean @ restored)
+
+    def _integrate(self, arms: Sequence[str]) -> tuple[list[float], list[float]]:
+        return best_of_correlated(*self._moments(arms))
+
+    def _save(self) -> dict[str, Any]:
+        rows, columns = np.triu_indices(len(self._index))
+        mean, precision = self._beliefs
+        return {"prior": self._prior, "mean": pack(mean), "precision": pack(precision[:, rows, columns])}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._set_prior(state["prior"])
+        count, size = len(self._beliefs.mean), len(self._index)
+        rows, columns = np.triu_indices(size)
+        precision = np.empty((count, size, size))
+        precision[:, rows, columns] = precision[:, columns, rows] = unpack(
+            state["precision"], count, len(rows)
+        )
+        self._beliefs = Gaussians(unpack(state["mean"], count, size), precision)
+
+
+def log_odds_of(posteriors: WarmStart) -> tuple[Array, Array]:
+    """The mean and precision of the log odds under each Beta posterior, as rows."""
+    a, b = read_warm_start(posteriors)
+    return (np.log(a) - np.log(b))[None], np.maximum(a * b / (a + b), FLAT)[None]

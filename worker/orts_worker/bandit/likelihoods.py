@@ -1,0 +1,61 @@
+"""What one batch says about each arm's score z, which is its effect plus the batch's level."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from scipy.special import expit, log_expit
+
+from orts_worker.bandit.inputs import Array
+
+
+class Likelihood(Protocol):
+    """Its arrays have one row, and an arm that is absent from the batch has zeros in them."""
+
+    def guess(self) -> tuple[Array, Array]:
+        """A finite estimate of each score from its own cell, and that estimate's precision."""
+
+    def slopes(self, z: Array) -> tuple[Array, Array]:
+        """The gradient of the log likelihood, and its curvature negated."""
+
+    def log(self, z: Array) -> Array:
+        """The log likelihood of each row of scores, up to a constant."""
+
+
+class Binomial(NamedTuple):
+    """Scores are log odds."""
+
+    hits: Array
+    misses: Array
+
+    def guess(self) -> tuple[Array, Array]:
+        hits, misses = self.hits + 0.1, self.misses + 0.1
+        odds = hits / misses
+        return np.log(odds), (self.hits + self.misses) / (odds + 2 + 1 / odds)
+
+    def slopes(self, z: Array) -> tuple[Array, Array]:
+        # Neither rate is taken as 1 less the other, which would lose rates near 1.
+        rate, complement = expit(z), expit(-z)
+        up, down = self.hits * complement, self.misses * rate
+        return up - down, up * rate + down * complement
+
+    def log(self, z: Array) -> Array:
+        return np.asarray((self.hits * log_expit(z) + self.misses * log_expit(-z)).sum(axis=1))
+
+
+class QuasiPoisson(NamedTuple):
+    """Scores are log mean rewards. Both arrays are divided by the rewards' variance-to-mean ratio."""
+
+    totals: Array
+    exposures: Array
+
+    def guess(self) -> tuple[Array, Array]:
+        present = self.exposures > 0
+        totals = self.totals + 0.01 * min(1.0, float(self.totals.sum()))
+        return np.log(totals / np.where(present, self.exposures, 1)), totals * present
+
+    def slopes(self, z: Array) -> tuple[Array, Array]:
+        expected = self.exposures * np.exp(np.minimum(z, 200))
+        return self.totals - expected, expected
+
+    def log(self, z: Array) -> Array:
+        return np.asarray((self.totals * z - self.slopes(z)[1]).sum(axis=1))

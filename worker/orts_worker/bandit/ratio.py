@@ -1,0 +1,110 @@
+"""Policies that remember contrasts alone and give every batch a level of its own."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from orts_worker.bandit import auto_decay
+from orts_worker.bandit.fit import fit
+from orts_worker.bandit.gaussian import Gaussians, balanced, invert_about, level_free
+from orts_worker.bandit.inputs import Array, Decay
+from orts_worker.bandit.laplace import DEFAULT_PRIOR, LaplacePolicy, Prior
+from orts_worker.bandit.likelihoods import Likelihood
+from orts_worker.bandit.packing import pack, unpack
+
+
+class RatioPolicy(LaplacePolicy):
+    def __init__(self, decay: Decay = 0.0, prior: Prior = DEFAULT_PRIOR) -> None:
+        self._weights: Array = np.ones(1)
+        # Arms share a number once batches have compared them, directly or through other arms.
+        self._groups: dict[str, int] = {}
+        super().__init__(decay, prior)
+
+    @property
+    def inferred_drift(self) -> float | None:
+        if self._decay != "auto" or not self._groups:
+            return None
+        return float(self._weights @ auto_decay.DRIFTS)
+
+    def compared(self, arms: Sequence[str]) -> list[str]:
+        groups = [self._groups.get(arm) for arm in arms]
+        if len(set(groups)) == 1:
+            return [] if groups[0] is None else list(arms)
+        sizes = Counter(group for group in groups if group is not None)
+        # Of two groups of one size, the later.
+        largest = max(sizes, key=lambda group: (sizes[group], group), default=-1)
+        return [arm for arm, group in zip(arms, groups, strict=True) if group == largest]
+
+    def belief(self, arms: Sequence[str]) -> tuple[Array, Array]:
+        """The mean and covariance of these arms' effects, each less the average of them all."""
+        mean, covariance = super().belief(arms)
+        covariance = covariance - covariance.mean(axis=0)
+        return mean - mean.mean(), covariance - covariance.mean(axis=1, keepdims=True)
+
+    def _absorb(self, likelihood: Likelihood, present: Collection[str]) -> None:
+        if len(self._index) == 1:
+            return
+        if self._decay == "auto":
+            (prior, weights), pull = auto_decay.drifted(self._beliefs, self._weights), None
+        else:
+            prior, pull = self._decayed(self._decay)
+        fitted = fit(prior, pull, likelihood, fresh_level=True)
+        self._beliefs = Gaussians(fitted.scores, balanced(prior.precision + level_free(fitted.weights)))
+        if self._decay == "auto":
+            self._weights = auto_decay.reweighted(weights, prior, self._beliefs, fitted, likelihood)
+        self._link(present)
+
+    def _link(self, arms: Collection[str]) -> None:
+        met = {self._groups.get(arm) for arm in arms}
+        if len(arms) > 1 and (len(met) > 1 or None in met):
+            merged = max(self._groups.values(), default=0) + 1
+            members = [*arms, *(arm for arm, group in self._groups.items() if group in met)]
+            self._groups = self._groups | dict.fromkeys(members, merged)
+
+    def _peers(self, arm: str) -> list[str]:
+        group = self._groups.get(arm, -1)
+        return [other for other in self._index if self._groups.get(other) == group]
+
+    def _moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
+        places = self._places(arms)
+        mean, covariance = self._blended(self._beliefs.best_known(places))
+        return mean[0].take(places), covariance[0].take(places, axis=0).take(places, axis=1)
+
+    def _blended(self, ground: int) -> tuple[Array, Array]:
+        mean, covariance = self._beliefs.mean, invert_about(self._beliefs.precision, ground)
+        if len(mean) == 1:
+            return mean, covariance
+        return auto_decay.blend(mean, covariance, self._weights[None], ground)
+
+    def _set_decay(self, decay: Decay) -> None:
+        if decay == "auto":
+            self._decay = decay
+        else:
+            super()._set_decay(decay)
+        weights = auto_decay.PRIOR_WEIGHTS if decay == "auto" else np.ones(1)
+        if len(weights) == len(self._weights):
+            return
+        mean, precision = self._beliefs
+        if len(self._weights) > 1 and self._index:
+            ground = self._beliefs.best_known(self._places(self._index))
+            mean, precision = auto_decay.from_covariance(*self._blended(ground), ground)
+        self._beliefs = Gaussians(mean[:1].repeat(len(weights), 0), precision[:1].repeat(len(weights), 0))
+        self._weights = weights
+
+    def _forget(self, arm: str) -> None:
+        self._beliefs = self._beliefs.without(self._index[arm])
+        if self._beliefs.size:
+            balanced(self._beliefs.precision)
+        self._groups = {other: group for other, group in self._groups.items() if other != arm}
+
+    def _save(self) -> dict[str, Any]:
+        groups = [self._groups.get(arm) for arm in self._index]
+        return super()._save() | {"weights": pack(self._weights), "groups": groups}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        super()._load(state)
+        self._weights = unpack(state["weights"], len(self._weights))
+        groups = zip(self._index, state["groups"], strict=True)
+        self._groups = {arm: int(group) for arm, group in groups if group is not None}
