@@ -1,0 +1,18 @@
+"""Turns Kafka records into `Events`. A format is a mapping: data that says where each field lies."""
+
+from orts_worker.messages.formats.counts import check_arm_counts
+from orts_worker.messages.formats.decoder import Decoder
+from orts_worker.messages.formats.event_times import EARLIEST, UNREADABLE, parse_time, parse_times
+from orts_worker.messages.formats.registry import RegistryUnavailable
+from orts_worker.messages.formats.setting import decoders_for
+
+__all__ = [
+    "EARLIEST",
+    "UNREADABLE",
+    "Decoder",
+    "RegistryUnavailable",
+    "check_arm_counts",
+    "decoders_for",
+    "parse_time",
+    "parse_times",
+]

@@ -1,0 +1,88 @@
+"""Checks the arms of a `counts` message."""
+
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.formats.wording import bad_number, missing, shown, wrong_type
+from orts_worker.messages.limits import MAX_ARMS, MAX_COUNT, MAX_NAME_LENGTH, MAX_VALUE
+from orts_worker.messages.outputs import ArmCounts
+
+# Sums are often rounded to cents, or added up in single precision.
+_RELATIVE_SLACK = 1e-4
+_ROUNDING = 0.005
+
+
+def read_arms(arms: object) -> dict[str, ArmCounts]:
+    if arms is None:
+        raise InvalidInput(missing("arms"))
+    if not isinstance(arms, dict):
+        raise InvalidInput(wrong_type("arms", "an object", arms))
+    if not arms:
+        raise InvalidInput("arms is empty")
+    if len(arms) > MAX_ARMS:
+        raise InvalidInput(f"{len(arms):,} arms are listed, and the limit is {MAX_ARMS:,}")
+    read = {}
+    for arm, totals in arms.items():
+        if not 0 < len(arm) <= MAX_NAME_LENGTH:
+            raise InvalidInput(
+                f"an arm's name is empty or longer than the limit of {MAX_NAME_LENGTH} characters"
+            )
+        try:
+            read[arm] = _read_totals(totals)
+        except InvalidInput as error:
+            raise InvalidInput(f"arm {shown(arm)}: {error}") from None
+    return read
+
+
+def check_arm_counts(counts: ArmCounts) -> None:
+    """Refuse totals that no set of units could have given."""
+    if counts.conversions > counts.exposures:
+        raise InvalidInput(f"more conversions ({counts.conversions}) than exposures ({counts.exposures})")
+    total, squares = counts.value_sum, counts.value_sum_squares
+    if total is None and squares is None:
+        return
+    if total is None or squares is None:
+        raise InvalidInput("value_sum and value_sum_squares must be given together")
+    if counts.conversions == 0:
+        if total or squares:
+            raise InvalidInput("the value sums are inconsistent: there is value but no conversion")
+        return
+    # The squares are least when the units that converted share the sum evenly, and most when one has it all.
+    least = max(total - _ROUNDING, 0) ** 2 / counts.conversions * (1 - _RELATIVE_SLACK) - _ROUNDING
+    most = (total + _ROUNDING) ** 2 * (1 + _RELATIVE_SLACK) + _ROUNDING
+    if not least <= squares <= most:
+        raise InvalidInput(
+            f"the value sums are inconsistent: {counts.conversions} conversions with a value_sum of {total:g} "
+            f"have a value_sum_squares from {total**2 / counts.conversions:g} to {total**2:g}, not {squares:g}"
+        )
+
+
+def _read_totals(totals: object) -> ArmCounts:
+    if not isinstance(totals, dict):
+        raise InvalidInput(wrong_type("it", "an object with exposures and conversions", totals))
+    counts = ArmCounts(
+        _count(totals, "exposures"),
+        _count(totals, "conversions"),
+        _number(totals, "value_sum", MAX_COUNT * MAX_VALUE),
+        _number(totals, "value_sum_squares", MAX_COUNT * MAX_VALUE**2),
+    )
+    check_arm_counts(counts)
+    return counts
+
+
+def _count(totals: dict[str, object], field: str) -> int:
+    number = _number(totals, field, MAX_COUNT)
+    if number is None:
+        raise InvalidInput(missing(field))
+    if not number.is_integer():
+        raise InvalidInput(wrong_type(field, "a whole number", number))
+    return int(number)
+
+
+def _number(totals: dict[str, object], field: str, limit: float) -> float | None:
+    number = totals.get(field)
+    if number is None:
+        return None
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise InvalidInput(wrong_type(field, "a number", number))
+    if not 0 <= number <= limit:
+        raise InvalidInput(bad_number(field, number, limit))
+    return float(number)

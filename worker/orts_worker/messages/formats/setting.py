@@ -1,0 +1,37 @@
+"""Reads ORTS_EVENT_FORMAT."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.formats.decoder import Decoder
+from orts_worker.messages.formats.mapping import PRESETS, load_mapping
+from orts_worker.messages.formats.registry import Registry
+from orts_worker.messages.yaml_types import suggestion
+
+
+def decoders_for(setting: str, topics: Sequence[str], registry_url: str | None = None) -> dict[str, Decoder]:
+    """Each topic's decoder, from a setting such as `clicks=segment,orders=./orders.yaml,native`."""
+    registry = Registry(registry_url)
+    decoder_of = cache(lambda name: Decoder(load_mapping(_mapping_file(name)), registry))
+    chosen: dict[str, Decoder] = {}
+    for entry in filter(str.strip, setting.split(",")):
+        topic, _, name = map(str.strip, entry.partition("=") if "=" in entry else ("", "", entry))
+        if topic and topic not in topics:
+            hint = suggestion(topic, topics) or f"; they are {', '.join(topics)}"
+            raise InvalidInput(f"a format is set for {topic!r}, which is not one of the event topics{hint}")
+        if topic in chosen:
+            which = repr(topic) if topic else "the topics that are not named; write TOPIC=FORMAT"
+            raise InvalidInput(f"two formats are set for {which}")
+        chosen[topic] = decoder_of(name)
+    return {topic: chosen.get(topic) or chosen.get("") or decoder_of("native") for topic in topics}
+
+
+def _mapping_file(name: str) -> Path:
+    if name.lower() in PRESETS:
+        return PRESETS[name.lower()]
+    if name.lower().endswith((".yaml", ".yml")):
+        return Path(name).expanduser()
+    hint = suggestion(name, PRESETS) or f"; use {', '.join(PRESETS)}, or a mapping file that ends in .yaml"
+    raise InvalidInput(f"unknown event format {name!r}{hint}")

@@ -1,0 +1,94 @@
+"""Where a mapping finds a value: a field, a header, a constant, the first of several, or several joined."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.limits import MAX_NESTING
+from orts_worker.messages.yaml_types import Tree, suggestion
+
+Keys: TypeAlias = tuple[str, ...]
+Source: TypeAlias = "Field | Header | Constant | First | Join"
+
+
+@dataclass(frozen=True)
+class Field:
+    keys: Keys
+
+    def __str__(self) -> str:
+        return ".".join(self.keys)
+
+
+@dataclass(frozen=True)
+class Header:
+    name: str
+
+    def __str__(self) -> str:
+        return f"header:{self.name}"
+
+
+@dataclass(frozen=True)
+class Constant:
+    text: str
+
+    def __str__(self) -> str:
+        return repr(self.text)
+
+
+@dataclass(frozen=True)
+class First:
+    """The first part that is not blank."""
+
+    parts: tuple[Source, ...]
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self.parts))
+
+
+@dataclass(frozen=True)
+class Join:
+    """One id made of all the parts. It is missing if any of them is."""
+
+    parts: tuple[Source, ...]
+
+    def __str__(self) -> str:
+        return " + ".join(map(str, self.parts))
+
+
+def parse_source(tree: Tree, envelopes: tuple[Keys, ...]) -> Source:
+    match tree:
+        case str() if tree.startswith("header:"):
+            return Header(tree.removeprefix("header:"))
+        case str() if tree.startswith(".") or not envelopes:
+            return Field(parse_path(tree.removeprefix(".")))
+        case str():
+            return First(tuple(Field(envelope + parse_path(tree)) for envelope in (*envelopes, ())))
+        case [_, *_]:
+            return First(tuple(parse_source(part, envelopes) for part in tree))
+        case {"constant": str(text), **rest} if not rest:
+            return Constant(text)
+        case {"join": [_, *_] as parts, **rest} if not rest:
+            return Join(tuple(parse_source(part, envelopes) for part in parts))
+    hint = (
+        suggestion(next(iter(tree), ""), {"constant", "join"} - set(tree)) if isinstance(tree, dict) else ""
+    )
+    raise InvalidInput(f"expected a path, a list of paths, {{constant: TEXT}} or {{join: [PATH, ...]}}{hint}")
+
+
+def parse_path(text: str) -> Keys:
+    keys = tuple(key.replace("\\.", ".") for key in re.split(r"(?<!\\)\.", text))
+    if len(keys) > MAX_NESTING or not all(re.fullmatch(r'[^"\\\x00-\x1f]+', key) for key in keys):
+        raise InvalidInput(
+            f"{text!r} is not a path; write it like context.traits.id, with \\. for a dot in a key"
+        )
+    return keys
+
+
+def leaves(source: Source) -> Iterator[Source]:
+    if isinstance(source, First | Join):
+        for part in source.parts:
+            yield from leaves(part)
+    else:
+        yield source

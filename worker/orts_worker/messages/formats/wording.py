@@ -1,0 +1,34 @@
+"""Phrases shared by the causes of rejections. A cause stays short, whatever the record held."""
+
+import msgspec
+
+_LONGEST = 60
+
+
+def shown(value: object) -> str:
+    if isinstance(value, list | dict | msgspec.Struct):
+        return "a list" if isinstance(value, list) else "an object"
+    if value is None or isinstance(value, bool):
+        return msgspec.json.encode(value).decode()
+    text = repr(value[: _LONGEST + 1] if isinstance(value, str) else value)
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
+
+
+def missing(field: str) -> str:
+    return f"the field {field} is missing"
+
+
+def wrong_type(field: str, wanted: str, value: object) -> str:
+    return f"{field} has the wrong type: it must be {wanted}, not {shown(value)}"
+
+
+def not_a_time(field: str, value: object) -> str:
+    return f"{field} is {shown(value)}, which is not a time; write RFC 3339 or a Unix time"
+
+
+def bad_number(field: str, number: float, limit: float) -> str:
+    """Why `number` is not between 0 and `limit`."""
+    if number != number or abs(number) == float("inf"):
+        return f"{field} is not a finite number"
+    problem = "negative" if number < 0 else f"above the limit of {limit:g}"
+    return f"{field} is {problem}: {shown(number)}"
