@@ -1,21 +1,80 @@
 """The chance that each of several correlated normal effects is the highest, and each one's expected loss."""
 
 import math
-from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.linalg import lapack
-from scipy.special import ndtri
+from scipy.special import owens_t
 
 from orts_worker.bandit.inputs import Array
+from orts_worker.bandit.sampling import LATTICE_ARMS, best_by_lattice, best_by_twins
+
+# An arm this many sd behind another is best less than once in ten billion.
+HOPELESS = 6.5
+# Two contrasts can be one and the same to rounding, next to an arm about which little is known.
+LEAST_VARIANCE = 1e-30
 
 
 def best_of_correlated(mean: Array, covariance: Array) -> tuple[list[float], list[float]]:
-    values, vectors = np.linalg.eigh(covariance)
-    draws = (mean - mean.max()) + np.random.default_rng(0).standard_normal((8192, len(mean))) @ (
-        vectors * np.sqrt(np.abs(values))
-    ).T
-    return (np.bincount(draws.argmax(1), minlength=len(mean)) / 8192).tolist(), (
-        draws.max(1)[:, None] - draws
-    ).mean(0).tolist()
+    """Exact for up to three contenders, and as good as 100,000 random draws for more."""
+    means, variances = mean.tolist(), covariance.diagonal().tolist()
+    order = sorted(range(len(means)), key=means.__getitem__, reverse=True)
+    top = order[0]
+    gaps, ties = [value - means[top] for value in means], covariance[top].tolist()
+    reach = [
+        HOPELESS**2 * abs(own - 2 * tie + variances[top]) for own, tie in zip(variances, ties, strict=True)
+    ]
+    contenders = [arm for arm in order if gaps[arm] ** 2 <= reach[arm]]
+
+    rivals = [gaps[arm] for arm in contenders]
+    covariance = covariance.take(contenders, axis=0).take(contenders, axis=1)
+    if len(contenders) <= 3:
+        chances, highest = _best_of_few(rivals, covariance.tolist())
+    elif len(contenders) <= LATTICE_ARMS:
+        chances, highest = best_by_lattice(np.array(rivals), covariance)
+    else:
+        chances, highest = best_by_twins(np.array(rivals), covariance)
+    p_best = [0.0] * len(means)
+    for arm, chance in zip(contenders, chances, strict=True):
+        p_best[arm] = chance
+    return p_best, [max(highest, 0.0) - gap for gap in gaps]
+
+
+def _best_of_few(mean: list[float], covariance: list[list[float]]) -> tuple[list[float], float]:
+    """The chances, and the expected highest effect, of up to three arms."""
+    arms = range(len(mean))
+    if len(mean) == 1:
+        return [1.0], mean[0]
+    variance = [
+        [max(covariance[i][i] + covariance[j][j] - 2 * covariance[i][j], LEAST_VARIANCE) for j in arms]
+        for i in arms
+    ]
+    chances, highest = [], 0.0
+    for i in arms:
+        j, k = (i + 1) % len(mean), (i + 2) % len(mean)
+        sd = math.sqrt(variance[i][j])
+        lead = (mean[i] - mean[j]) / sd
+        if k == i:
+            chance, on_top = _normal_cdf(lead), 0.5
+        else:
+            other_sd = math.sqrt(variance[i][k])
+            other_lead = (mean[i] - mean[k]) / other_sd
+            correlation = (variance[i][j] + variance[i][k] - variance[j][k]) / (2 * sd * other_sd)
+            slack = math.sqrt(max(1 - correlation**2, LEAST_VARIANCE))
+            chance = _both_below(lead, other_lead, correlation, slack)
+            on_top = _normal_cdf((other_lead - correlation * lead) / slack)
+        chances.append(chance)
+        # By Stein's lemma, each pair adds its density of a tie times the chance that the tie is for first.
+        highest += mean[i] * chance + sd * math.exp(-lead * lead / 2) / math.sqrt(math.tau) * on_top
+    total = sum(chances)
+    return [chance / total for chance in chances], highest
+
+
+def _both_below(h: float, k: float, correlation: float, slack: float) -> float:
+    """The bivariate normal distribution function (Owen, 1956). `slack` is √(1 − correlation²)."""
+    h, k = h or 1e-20, k or 1e-20
+    wedges = owens_t(h, (k / h - correlation) / slack) + owens_t(k, (h / k - correlation) / slack)
+    return max(0.0, (_normal_cdf(h) + _normal_cdf(k) - ((h < 0) != (k < 0))) / 2 - float(wedges))
+
+
+def _normal_cdf(z: float) -> float:
+    return math.erfc(-z / math.sqrt(2)) / 2

@@ -1,0 +1,112 @@
+"""The best of four or more correlated normal effects, from fixed points, so the same on every call.
+
+Both methods take the effects in falling order of mean, the first at 0. They give each one's chance of
+being the highest, and the expected highest.
+"""
+
+import math
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import lapack
+from scipy.special import ndtri
+
+from orts_worker.bandit.independent import best_of_normals
+from orts_worker.bandit.inputs import Array
+
+Singles: TypeAlias = NDArray[np.float32]
+
+LATTICE_ARMS = 10
+# A Korobov lattice, whose generator did best of 500 by the P2 criterion. Sobol points are no better
+# here, and would cost the 44 MB of scipy.stats.
+LATTICE_POINTS, LATTICE_GENERATOR = 32_749, 13_233
+# The twins stop at the error of this many plain draws, or after that many of their own.
+TARGET_DRAWS = 150_000
+BLOCK = 2_048
+
+
+def best_by_lattice(mean: Array, covariance: Array) -> tuple[list[float], float]:
+    """Counts the winners over evenly spread points, in contrasts with the first arm."""
+    size = len(mean)
+    contrasts = covariance[1:, 1:] - covariance[1:, :1] - covariance[0, 1:] + covariance[0, 0]
+    # The lattice's first row is all ones, so one product both spreads and shifts the points.
+    transform = np.empty((size - 1, size), np.float32)
+    transform[:, 0], transform[:, 1:] = mean[1:], _root(contrasts)
+    points = transform @ _lattice()[:size]
+    highest = np.maximum.reduce(points, axis=0, initial=0)
+    wins = [np.count_nonzero(row) for row in (highest == 0, *(points == highest))]
+    total = sum(wins)
+    return [float(count / total) for count in wins], float(np.add.reduce(highest)) / LATTICE_POINTS
+
+
+def best_by_twins(mean: Array, covariance: Array) -> tuple[list[float], float]:
+    """Integrates the nearest independent effects exactly, and samples only the difference from them.
+
+    A posterior is nearly independent effects plus a common shift. Fed the same normals, it and its
+    independent twin mostly name the same winner, so a few thousand draws do the work of 100,000.
+    """
+    covariance = _nearly_diagonal(covariance)
+    sd = np.sqrt(covariance.diagonal())
+    twin_chances, twin_losses = best_of_normals(mean, sd)
+    root, shift, scale = (array.astype(np.float32) for array in (_root(covariance).T, mean, sd))
+    rng = np.random.default_rng(0)
+    wins, twin_wins = np.zeros((2, len(mean)))
+    draws, disputes, excess = 0, 0, 0.0
+    while draws < TARGET_DRAWS:
+        normals = rng.standard_normal((BLOCK, len(mean)), np.float32)
+        winners, highest = _winners(normals @ root + shift)
+        twin_winners, twin_highest = _winners(normals * scale + shift)
+        wins += np.bincount(winners, minlength=len(mean))
+        twin_wins += np.bincount(twin_winners, minlength=len(mean))
+        draws += BLOCK
+        disputes += int(np.count_nonzero(winners != twin_winners))
+        excess += highest - twin_highest
+        # Squared errors, summed over arms: each dispute moves one win from one arm to another.
+        if 2 * disputes / draws**2 <= (1 - twin_chances @ twin_chances) / TARGET_DRAWS:
+            break
+    plain = wins / draws
+    if 2 * disputes / draws > 1 - plain @ plain:
+        chances = plain
+    else:
+        chances = np.maximum(twin_chances + (wins - twin_wins) / draws, 0)
+    return (chances / chances.sum()).tolist(), float(twin_losses[0]) + excess / draws
+
+
+def _nearly_diagonal(covariance: Array) -> Array:
+    """Swap the effects' common shift, which changes no winner, for the one that best decorrelates them."""
+    weights = np.full(len(covariance), 1 / len(covariance))
+    common = 0.0
+    for _ in range(12):
+        with_centre = covariance @ weights
+        own = np.abs(covariance.diagonal() - 2 * with_centre + weights @ with_centre)
+        precisions = 1 / (own + (common or own.mean() / len(own)))
+        common = 1 / precisions.sum()
+        weights = precisions * common
+    with_centre = covariance @ weights
+    return np.asarray(covariance - with_centre - with_centre[:, None] + (weights @ with_centre + common))
+
+
+def _winners(draws: Singles) -> tuple[NDArray[np.intp], float]:
+    winners = draws.argmax(axis=1)
+    return winners, float(draws[np.arange(len(draws)), winners].sum(dtype=float))
+
+
+def _root(covariance: Array) -> Array:
+    """A matrix that turns independent normals into ones with this covariance."""
+    root, failed = lapack.dpotrf(covariance, lower=1)
+    if not failed:
+        return root
+    values, vectors = np.linalg.eigh(covariance)
+    return np.asarray((vectors * np.sqrt(np.abs(values))) @ vectors.T)
+
+
+@cache
+def _lattice() -> Singles:
+    axes = range(LATTICE_ARMS - 1)
+    steps = [pow(LATTICE_GENERATOR, axis, LATTICE_POINTS) for axis in axes]
+    # Irrational offsets keep the points off the cube's faces, and folding makes the integrand periodic.
+    offsets = [[math.sqrt(2) * (axis + 1)] for axis in axes]
+    cube = (np.outer(steps, np.arange(LATTICE_POINTS)) / LATTICE_POINTS + offsets) % 1
+    return np.vstack([np.ones(LATTICE_POINTS), ndtri(np.abs(2 * cube - 1))]).astype(np.float32)
