@@ -14,7 +14,7 @@ from orts_worker.messages.times import MILLISECOND, format_duration, parse_durat
 from orts_worker.messages.yaml_file import Tree, convert, read_yaml
 from orts_worker.messages.yaml_types import NULLS, suggestion
 
-Discount = Annotated[float, Meta(gt=0, le=1, description="Another way to write a `decay` of 1 - discount.")]
+Discount = Annotated[float, Meta(ge=1e-9, le=1, description="Another way to write a `decay` of 1 - discount.")]
 
 _KEYS = {field.name for field in fields(Definition)} | {"discount"}
 _DURATIONS = {f.name: f.default for f in fields(Definition) if f.type in (Duration, Duration | None)}
@@ -71,8 +71,8 @@ def _respelled(written: dict[str, Tree], where: str) -> dict[str, Tree]:
         if key not in _KEYS and (hint := suggestion(key, _KEYS)):
             raise InvalidInput(f"{where}: unknown key {key!r}{hint}")
     settings = dict(written)
-    if (discount := settings.pop("discount", None)) is not None:
-        if settings.get("decay") is not None:
+    if (discount := settings.pop("discount", None)) not in NULLS:
+        if settings.get("decay") not in NULLS:
             raise InvalidInput(f"{where}: decay and discount say the same thing; keep one of them")
         kept: float = convert(discount, Discount, f"{where}: discount")
         # Rounded so that `discount: 0.9` equals `decay: 0.1`.

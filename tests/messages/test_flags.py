@@ -1,0 +1,105 @@
+import json
+import math
+from collections import Counter
+from datetime import UTC, datetime
+
+import pytest
+from growthbook import GrowthBook, InMemoryStickyBucketService
+from growthbook.core import chooseVariation, getBucketRanges
+from hypothesis import given
+from hypothesis import strategies as st
+from openfeature.contrib.tools.flagd.core import FlagdCore
+from openfeature.evaluation_context import EvaluationContext
+
+from orts_worker.messages.flags import flagd_flags, growthbook_features
+from orts_worker.messages.outputs import Allocation, ArmFigures
+
+UNITS = [f"u-{n}" for n in range(4000)]
+
+
+def allocation(shares, arms=None):
+    figures = {arm: ArmFigures() for arm in arms or shares}
+    time = datetime(2027, 1, 4, tzinfo=UTC)
+    return Allocation(
+        experiment="e", version=7, time=time, shares=shares, arms=figures, reference=next(iter(figures))
+    )
+
+
+def flagd(published):
+    core = FlagdCore()
+    core.set_flags(json.dumps(flagd_flags([published])))
+    return lambda unit, **more: core.resolve_string_value("e", "?", EvaluationContext(unit, more)).value
+
+
+def growthbook(published, **options):
+    features = json.loads(json.dumps(growthbook_features([published])))["features"]
+    return lambda unit: GrowthBook(attributes={"id": unit}, features=features, **options).get_feature_value(
+        "e", "?"
+    )
+
+
+vendors = pytest.mark.parametrize("vendor", [flagd, growthbook])
+
+
+@vendors
+def test_the_vendor_splits_as_the_shares_say(vendor):
+    shares = {"007": 0.1063, "zero": 0.0, "on": 0.8526, 'é "x"': 0.0411}
+    counts = Counter(map(vendor(allocation(shares, ["disabled", *shares])), UNITS))
+    assert {arm: count / len(UNITS) for arm, count in counts.items()} == pytest.approx(
+        {arm: share for arm, share in shares.items() if share}, abs=0.015
+    )
+
+
+@vendors
+@pytest.mark.parametrize("shares", [{"b": 1.0}, {"a": 0.0, "b": 1.0}])
+def test_a_lone_arm_gets_everyone_even_those_with_no_id(vendor, shares):
+    assert set(map(vendor(allocation(shares)), [None, *UNITS[:200]])) == {"b"}
+
+
+@vendors
+def test_a_unit_with_no_id_gets_the_reference(vendor):
+    assert vendor(allocation({"a": 0.1, "b": 0.9}))(None) == "a"
+
+
+@vendors
+def test_the_order_of_the_shares_moves_nobody(vendor):
+    one = vendor(allocation({"b": 0.3, "a": 0.7}, "ba"))
+    other = vendor(allocation({"a": 0.7, "b": 0.3}, "ba"))
+    assert all(one(unit) == other(unit) for unit in UNITS[:200])
+
+
+def test_flagd_keeps_a_first_arm_unless_it_has_no_share():
+    arm_of = flagd(allocation({"a": 1e-9, "b": 1.0}, "abc"))
+    assert [arm_of("u", first_arm=arm) for arm in ("a", "c", "unknown")] == ["a", "b", "b"]
+
+
+def test_a_growthbook_sticky_bucket_holds_unless_its_arm_has_no_share():
+    store = InMemoryStickyBucketService()
+    steps = [{"a": 1.0, "b": 0.0}, {"a": 1e-9, "b": 1.0}, {"b": 1.0}]
+    seen = [growthbook(allocation(shares, "ab"), sticky_bucket_service=store)("u") for shares in steps]
+    assert seen == ["a", "a", "b"]
+
+
+@given(st.lists(st.just(0.0) | st.floats(1e-12, 1), min_size=1, max_size=8).filter(any), st.integers(1, 125))
+def test_rounding_keeps_the_total_and_the_zeros(weights, copies):
+    shares = {f"arm{n}": weight / copies / sum(weights) for n, weight in enumerate(weights * copies)}
+    published = allocation(shares)
+    [rule] = growthbook_features([published])["features"]["e"]["rules"]
+    whole = [
+        weight for _, weight in flagd_flags([published])["flags"]["e"]["targeting"]["if"][2]["fractional"]
+    ]
+    assert math.isclose(sum(rule["weights"]), 1, abs_tol=1e-12)
+    assert sum(whole) == 1_000_000
+    for share, rounded, integer in zip(shares.values(), rule["weights"], whole, strict=True):
+        assert abs(rounded - share) < 1e-4
+        assert abs(integer - share * 1e6) < 1
+        assert share or rounded == integer == 0
+
+
+def test_growthbook_serves_each_of_a_thousand_arms_at_the_default_floor():
+    shares = {f"arm{n}": 0.0002 for n in range(999)} | {"best": 0.8002}
+    [rule] = growthbook_features([allocation(shares)])["features"]["e"]["rules"]
+    ranges = getBucketRanges(1000, rule["coverage"], rule["weights"])
+    buckets = Counter(chooseVariation(bucket / 10_000, ranges) for bucket in [*range(2000), 9999])
+    assert set(buckets) == set(range(1000))
+    assert max(buckets[index] for index in range(999)) <= 3
