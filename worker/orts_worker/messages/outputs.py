@@ -99,6 +99,7 @@ class Checks(Struct, kw_only=True):
     """Signs that the platform or the set-up needs a look."""
 
     sample_ratio: Literal["unknown", "ok", "mismatch"] = "unknown"
+    mismatched_arms: list[str] = []
     stalled_arms: list[str] = []
     wasted_traffic: float | None = None
     suggested_batch: str | None = None

@@ -1,0 +1,1 @@
+"""Diagnostics, checks and rules: one statistic a module, each fed one batch of tallies at a time."""
