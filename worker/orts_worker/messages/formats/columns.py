@@ -1,13 +1,15 @@
-"""Passes over a column of Python objects that stay inside C, however many of its values are odd."""
+"""Passes over a column of JSON values that stay inside C, however many of the values are odd."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from decimal import Decimal
 from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+Column = list[Any]
 Objects = NDArray[np.object_]
 Mask = NDArray[np.bool_]
 Integers = NDArray[np.int64]
@@ -15,13 +17,16 @@ Integers = NDArray[np.int64]
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
+# Past this a float no longer names one whole number.
+_EXACT = 2**53
 
-def objects(values: Iterable[object], length: int) -> Objects:
+
+def objects(values: Collection[object]) -> Objects:
     """Unlike `np.array`, this leaves a value that is a list as one value."""
-    return np.fromiter(values, object, length)
+    return np.fromiter(values, object, len(values))
 
 
-def lengths(values: Sequence[Any]) -> Integers:
+def lengths(values: Collection[Any]) -> Integers:
     return np.fromiter(map(len, values), np.int64, len(values))
 
 
@@ -34,46 +39,61 @@ def attempt(function: Callable[[Any], T], values: Iterable[Any], recover: Callab
             # `extend` keeps what came before a failure, and `calls` resumes after it.
             results.extend(calls)
             return results
-        except (ValueError, TypeError, AttributeError, RecursionError):
+        except (ValueError, OverflowError, RecursionError):
             results.append(recover(len(results)))
 
 
-def by_type(column: Objects) -> Iterator[tuple[type, Mask]]:
-    types = list(map(type, column.tolist()))
+def by_type(column: Column) -> Iterator[tuple[type, Mask]]:
+    types = list(map(type, column))
     distinct = set(types)
-    if len(distinct) == 1:
-        yield types[0], np.ones(len(column), bool)
-        return
-    each = objects(types, len(types))
+    each = objects(types) if len(distinct) > 1 else None
     for kind in distinct:
-        yield kind, each == objects([kind], 1)
+        yield kind, np.ones(len(column), bool) if each is None else each == objects([kind])
 
 
-def all_text(values: list[Any]) -> bool:
+def all_text(column: Column) -> bool:
     try:
-        "".join(values)
+        "".join(column)
     except TypeError:
         return False
     return True
 
 
-def is_null(column: Objects) -> Mask:
-    return _among_false(column, lambda false: false == objects([None], 1))
+def all_null(column: Column) -> bool:
+    return not column or (column[0] is None and column.count(None) == len(column))
 
 
 def is_blank(column: Objects) -> Mask:
     """Absent, null or empty text. Zero and false are values."""
-    return _among_false(column, lambda false: (false == objects([None], 1)) | (false == ""))
+    blank = ~column.astype(bool)
+    false = column[blank]
+    if not all_null(false.tolist()):
+        blank[blank] = (false == objects([None])) | (false == "")
+    return blank
 
 
-def _among_false(column: Objects, test: Callable[[Objects], Mask]) -> Mask:
-    found = ~column.astype(bool)
-    if found.any():
-        found[found] = test(column[found])
-    return found
+def as_text(column: Column, booleans: bool = False) -> list[str]:
+    """Spell whole numbers as text. Any other value that is not text becomes empty."""
+    if all_text(column):
+        return column
+    if all_null(column):
+        return [""] * len(column)
+    texts = objects(column)
+    for kind, where in by_type(column):
+        if kind is int:
+            texts[where] = objects(list(map(str, texts[where].tolist())))
+        elif kind in (float, Decimal):
+            whole = [str(int(x)) if abs(x) < _EXACT and x == int(x) else "" for x in texts[where].tolist()]
+            texts[where] = objects(whole)
+        elif kind is bool and booleans:
+            texts[where] = objects(["false", "true"])[texts[where].astype(int)]
+        elif kind is not str:
+            texts[where] = ""
+    spelled: list[str] = texts.tolist()
+    return spelled
 
 
 def factorize(values: Iterable[K], length: int) -> tuple[Integers, list[K]]:
-    """The distinct values in order of appearance, and each value's place among them."""
+    """Each value's place among the distinct values, and those in order of appearance."""
     places: defaultdict[K, int] = defaultdict(count().__next__)
     return np.fromiter(map(places.__getitem__, values), np.int64, length), list(places)

@@ -1,5 +1,7 @@
 """Checks the arms of a `counts` message."""
 
+from decimal import Decimal
+
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.formats.wording import bad_number, missing, shown, wrong_type
 from orts_worker.messages.limits import MAX_ARMS, MAX_COUNT, MAX_NAME_LENGTH, MAX_VALUE
@@ -81,7 +83,7 @@ def _number(totals: dict[str, object], field: str, limit: float) -> float | None
     number = totals.get(field)
     if number is None:
         return None
-    if isinstance(number, bool) or not isinstance(number, int | float):
+    if isinstance(number, bool) or not isinstance(number, int | float | Decimal):
         raise InvalidInput(wrong_type(field, "a number", number))
     if not 0 <= number <= limit:
         raise InvalidInput(bad_number(field, number, limit))

@@ -1,16 +1,18 @@
 """Reads the spellings of an event's time into microseconds from the Unix epoch."""
 
 import re
+from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
+from operator import index
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.formats.columns import Integers, Mask, all_text, by_type, lengths, objects
+from orts_worker.messages.formats.columns import Column, Integers, Mask, all_null, by_type, lengths, objects
 from orts_worker.messages.formats.wording import not_a_time
 from orts_worker.messages.times import MILLISECOND, SECOND, from_datetime
 
@@ -43,23 +45,30 @@ def parse_times(values: Sequence[object] | NDArray[Any]) -> Integers:
     """Read RFC 3339 and Unix times, in any mix. What is no time becomes `UNREADABLE`."""
     if isinstance(values, np.ndarray) and values.dtype.kind in "if":
         return _from_numbers(values)
-    column = (
-        values.astype(object, copy=False) if isinstance(values, np.ndarray) else objects(values, len(values))
-    )
-    if len(column) and all_text(texts := column.tolist()):
-        return _from_texts(texts)
+    column: Column = values if isinstance(values, list) else list(values)
+    if all_null(column):
+        return np.full(len(column), UNREADABLE)
+    # A column is nearly always of one type, and trying that costs less than checking it.
+    with suppress(TypeError):
+        return _from_texts(column) if isinstance(column[0], str) else _from_integers(column)
+    each = objects(column)
     times = np.full(len(column), UNREADABLE)
     for kind, where in by_type(column):
-        if kind is str:
-            times[where] = _from_texts(column[where].tolist())
-        elif kind is float:
-            times[where] = _from_numbers(column[where].astype(np.float64))
-        elif kind is int:
-            try:
-                times[where] = _from_numbers(column[where].astype(np.int64))
-            except OverflowError:
-                times[where] = _from_numbers(column[where].clip(-1, _LARGEST).astype(np.int64))
+        if issubclass(kind, str):
+            times[where] = _from_texts(each[where].tolist())
+        elif issubclass(kind, float):
+            times[where] = _from_numbers(each[where].astype(np.float64))
+        elif issubclass(kind, int):
+            times[where] = _from_integers(each[where].tolist())
     return times
+
+
+def _from_integers(integers: list[int]) -> Integers:
+    try:
+        numbers = array("q", integers)
+    except OverflowError:
+        numbers = array("q", [min(max(integer, -1), _LARGEST) for integer in map(index, integers)])
+    return _from_numbers(np.frombuffer(numbers, np.int64))
 
 
 def _from_numbers(numbers: NDArray[Any]) -> Integers:
@@ -101,14 +110,13 @@ def _from_iso8601(text: str) -> int:
 def _from_rfc3339(texts: list[str]) -> tuple[Integers, Mask]:
     """Read this century's usual spellings by position, several times faster than through `datetime`.
 
-    The mask says which texts were read. `head[i]` is every text's i-th character.
+    The mask says which texts were read.
     """
+    characters = b" " * _OFFSET + "".join(texts).encode("ascii", "replace") + b" " * _TO_NANOSECONDS
     sizes = lengths(texts)
     ends = np.cumsum(sizes)
-    padded = b" " * _OFFSET + "".join(texts).encode("ascii", "replace") + b" " * _TO_NANOSECONDS
-    characters = np.frombuffer(padded, np.uint8)
-    head = sliding_window_view(characters, _TO_NANOSECONDS)[ends - sizes + _OFFSET].T.copy()
-    zone_size, offset = _zones(sliding_window_view(characters, _OFFSET)[ends].T.copy())
+    head = _across(characters, ends - sizes + _OFFSET, _TO_NANOSECONDS)
+    zone_size, offset = _zones(_across(characters, ends, _OFFSET))
     size = sizes - zone_size
 
     digits = head[_DIGITS] - ord("0")
@@ -130,6 +138,12 @@ def _from_rfc3339(texts: list[str]) -> tuple[Integers, Mask]:
     pairs = (fraction[0:6:2] * 10 + fraction[1:6:2]).astype(np.int32)
     seconds = days * 86_400 + ((hour * 60 + minute - offset) * 60 + second)
     return seconds * SECOND + ((pairs[0] * 100 + pairs[1]) * 100 + pairs[2]), usual
+
+
+def _across(characters: bytes, starts: Integers, width: int) -> NDArray[np.uint8]:
+    """Row i holds the i-th character after each start."""
+    windows = np.ndarray(len(characters) - width + 1, f"V{width}", characters, strides=1)
+    return windows[starts].view(np.uint8).reshape(-1, width).T.copy()
 
 
 def _zones(tail: NDArray[np.uint8]) -> tuple[Integers, Integers]:

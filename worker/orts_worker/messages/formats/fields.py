@@ -1,6 +1,8 @@
 """Reads and checks the fields of the records that one rule matched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,137 +10,164 @@ from numpy.typing import NDArray
 from orts_worker.messages.events import hash_ids
 from orts_worker.messages.formats import wording
 from orts_worker.messages.formats.columns import (
+    Column,
     Integers,
     Mask,
-    Objects,
+    as_text,
     attempt,
     by_type,
     factorize,
     is_blank,
-    is_null,
+    lengths,
+    objects,
 )
 from orts_worker.messages.formats.event_times import EARLIEST, UNREADABLE, parse_times
 from orts_worker.messages.formats.mapping import Rule
-from orts_worker.messages.formats.records import Records, as_text
+from orts_worker.messages.formats.records import Records
+from orts_worker.messages.formats.sources import Source
 from orts_worker.messages.limits import MAX_NAME_LENGTH, MAX_VALUE
 from orts_worker.messages.times import HOUR, MILLISECOND
 
-_EMPTY_ID = hash_ids([""])[0]
+_NO_ID = hash_ids([""])[0]
+
+
+class Shared:
+    """What the rules have in common. Rules that name the same id or time have it read once for all of them."""
+
+    def __init__(
+        self,
+        records: Records,
+        matches: list[tuple[Rule, Integers]],
+        timestamps: Integers,
+        now: int,
+        strict: bool,
+    ) -> None:
+        self.records = records
+        self.strict = strict
+        self.now = now
+        self.stamps = np.minimum(timestamps, 2**62 // MILLISECOND) * MILLISECOND
+        self.latest = np.where(timestamps < 0, now, np.minimum(self.stamps, now)) + HOUR
+        self._matches = matches
+        self._converted: dict[tuple[Source, object], NDArray[Any]] = {}
+
+    def converted(self, source: Source, convert: Callable[[Column], NDArray[Any]]) -> NDArray[Any]:
+        """A result for every record, of which only those in a rule with this source mean anything."""
+        if (source, convert) not in self._converted:
+            wanted = np.zeros(self.records.count, bool)
+            for rule, rows in self._matches:
+                wanted[rows] |= source in rule.fields.values()
+            results = convert(self.records.read(source, wanted.nonzero()[0]))
+            self._converted[source, convert] = np.empty(self.records.count, results.dtype)
+            self._converted[source, convert][wanted] = results
+        return self._converted[source, convert]
 
 
 class Fields:
     """Each method returns a value for every row, and notes in `faults` where that value is not to be used."""
 
-    def __init__(self, records: Records, rule: Rule, rows: Integers, strict: bool) -> None:
+    def __init__(self, shared: Shared, rule: Rule, rows: Integers) -> None:
         self.rows = rows
         # The first fault of each row, by its place in `rows`.
         self.faults: dict[int, str] = {}
-        self._records = records
-        self._rule = rule
-        self._strict = strict
+        self._shared = shared
+        self._sources = rule.fields
 
-    def column(self, field: str) -> Objects:
-        if field not in self._rule.fields:
-            return np.empty(len(self.rows), object)
-        return self._records.read(self._rule.fields[field], self.rows)
+    def column(self, field: str, where: Mask | None = None) -> Column:
+        rows = self.rows if where is None else self.rows[where]
+        if field not in self._sources:
+            return [None] * len(rows)
+        return self._shared.records.read(self._sources[field], rows)
 
-    def labels(
-        self, first: str, second: str, second_required: bool
-    ) -> tuple[Integers, list[tuple[str, str]]]:
-        """Each row's place among the distinct pairs of two names."""
-        pairs = zip(self._texts(first, True), self._texts(second, second_required), strict=True)
-        places, labels = factorize(pairs, len(self.rows))
-        self._check_names(first, places, [label[0] for label in labels], True)
-        self._check_names(second, places, [label[1] for label in labels], second_required)
+    def labels(self, *fields: str, optional: str = "") -> tuple[Integers, list[Any]]:
+        """Each row's place among the distinct tuples of these names, and those tuples."""
+        columns = list(map(self.column, fields))
+        lenient = not self._shared.strict
+        texts = [
+            as_text(column, lenient and field == "arm") for field, column in zip(fields, columns, strict=True)
+        ]
+        places, labels = factorize(zip(*texts, strict=True), len(self.rows))
+        for field, names in zip(fields, zip(*labels, strict=True), strict=True):
+            if not all(names):
+                self._explain_no_text(field, (lengths(names) == 0)[places], optional=field == optional)
+            if max(map(len, names)) > MAX_NAME_LENGTH:
+                self._fault(field, (lengths(names) > MAX_NAME_LENGTH)[places], wording.too_long)
         return places, labels
 
-    def names(self, field: str) -> list[str]:
-        names = self._texts(field, True)
-        self._check_names(field, np.arange(len(names)), names, True)
-        return names
-
-    def ids(self, field: str) -> NDArray[np.uint64]:
-        hashes = hash_ids(self._texts(field, True))
-        self._fault(hashes == _EMPTY_ID, lambda _: f"{self._named(field)} is empty")
+    def ids(self, field: str, optional: bool = False) -> NDArray[np.uint64]:
+        if field not in self._sources:
+            return np.zeros(len(self.rows), np.uint64)
+        hashes = self._shared.converted(self._sources[field], _hashes)[self.rows]
+        if (none := hashes == _NO_ID).any():
+            self._explain_no_text(field, none, optional)
+            hashes[none] = 0
         return hashes
 
-    def optional_ids(self, field: str) -> NDArray[np.uint64]:
-        texts = self._texts(field, False)
-        if not any(texts):
-            return np.zeros(len(texts), np.uint64)
-        hashes = hash_ids(texts)
-        return np.where(hashes == _EMPTY_ID, 0, hashes)
-
     def values(self, field: str) -> NDArray[np.float64]:
-        column, name = self.column(field), self._named(field)
+        column = self.column(field)
+        each = objects(column)
         values = np.zeros(len(column))
         wrong = np.zeros(len(column), bool)
         for kind, where in by_type(column):
             if kind is float:
-                values[where] = column[where]
-            elif kind is int:
-                values[where] = column[where].clip(-1e300, 1e300)
-            elif kind is str and not self._strict:
-                where &= column != ""
-                values[where] = attempt(float, column[where].tolist(), lambda _: np.nan)
+                values[where] = each[where]
+            elif kind in (int, Decimal):
+                values[where] = attempt(float, each[where].tolist(), lambda _: np.inf)
+            elif kind is str and not self._shared.strict:
+                where &= each != ""
+                values[where] = attempt(float, each[where].tolist(), lambda _: np.nan)
                 wrong |= where & np.isnan(values)
             elif kind is not type(None):
                 wrong |= where
-        self._fault(wrong, lambda place: wording.wrong_type(name, "a number", column[place]))
+        self._fault(field, wrong, lambda name, value: wording.wrong_type(name, "a number", value))
         in_range = (values >= 0) & (values <= MAX_VALUE)
-        self._fault(~in_range, lambda place: wording.bad_number(name, float(values[place]), MAX_VALUE))
+        self._fault(field, ~in_range, lambda name, value: wording.bad_number(name, value, MAX_VALUE), values)
         return values
 
-    def times(self, timestamps: Integers, now: int, required: bool = False) -> Integers:
-        column, name = self.column("time"), self._named("time")
-        stamps = timestamps[self.rows].clip(-1, 2**62 // MILLISECOND) * MILLISECOND
-        stamped = stamps >= 0
-        times = parse_times(column)
-        absent = unreadable = times == UNREADABLE
-        if unreadable.any():
-            absent = self._absent(column)
-            self._fault(unreadable & ~absent, lambda place: wording.not_a_time(name, column[place]))
+    def times(self, required: bool = False) -> Integers:
+        shared, rows = self._shared, self.rows
+        source = self._sources.get("time")
+        times = shared.converted(source, parse_times)[rows] if source else np.full(len(rows), UNREADABLE)
+        if (unreadable := times == UNREADABLE).any():
+            absent = self._blank_among("time", unreadable, empty_too=not shared.strict)
+            self._fault("time", unreadable & ~absent, wording.not_a_time)
             reason = "" if required else ", and the record has no timestamp"
-            self._fault(absent & (required | ~stamped), lambda _: wording.missing(name) + reason)
-            times = np.where(absent, stamps, times)
-
-        def impossible(place: int, problem: str) -> str:
-            origin = "the record's timestamp" if absent[place] else wording.shown(column[place])
-            return f"impossible time: {origin} is {problem}"
-
-        self._fault(times < EARLIEST, lambda place: impossible(place, "before 2000"))
-        self._fault(times > now + HOUR, lambda place: impossible(place, "over an hour in the future"))
-        ahead = stamped & (times > stamps + HOUR)
-        self._fault(ahead, lambda place: impossible(place, "over an hour after the record's timestamp"))
+            stamps = shared.stamps[rows]
+            self._fault(
+                "time", absent & (required | (stamps < 0)), lambda name, _: wording.missing(name) + reason
+            )
+            times[absent] = stamps[absent]
+        if (ahead := times > shared.latest[rows]).any():
+            self._impossible(times > shared.now + HOUR, "over an hour in the future")
+            self._impossible(ahead, "over an hour after the record's timestamp")
+        self._impossible(times < EARLIEST, "before 2000")
         return times
 
-    def _texts(self, field: str, required: bool) -> list[str]:
-        column, name = self.column(field), self._named(field)
-        texts, unspelled = as_text(column, booleans=field == "arm" and not self._strict)
-        if unspelled.any():
-            null = is_null(column)
-            self._fault(null & required, lambda _: wording.missing(name))
-            wanted = "text or a whole number"
-            self._fault(unspelled & ~null, lambda place: wording.wrong_type(name, wanted, column[place]))
-        return texts
+    def _impossible(self, where: Mask, problem: str) -> None:
+        self._fault("time", where, lambda _, value: wording.impossible_time(value, problem))
 
-    def _check_names(self, field: str, places: Integers, names: list[str], required: bool) -> None:
-        sizes = np.fromiter(map(len, names), np.int64, len(names))
-        if required and not sizes.all():
-            self._fault((sizes == 0)[places], lambda _: f"{self._named(field)} is empty")
-        if (long := sizes > MAX_NAME_LENGTH).any():
-            cause = f"{self._named(field)} is longer than the limit of {MAX_NAME_LENGTH} characters"
-            self._fault(long[places], lambda _: cause)
+    def _explain_no_text(self, field: str, where: Mask, optional: bool) -> None:
+        self._fault(field, where & ~self._blank_among(field, where) if optional else where, wording.no_text)
 
-    def _absent(self, column: Objects) -> Mask:
-        return is_null(column) if self._strict else is_blank(column)
+    def _blank_among(self, field: str, where: Mask, empty_too: bool = True) -> Mask:
+        values = objects(self.column(field, where))
+        blank = np.zeros(len(where), bool)
+        blank[where] = is_blank(values) if empty_too else values == objects([None])
+        return blank
 
-    def _named(self, field: str) -> str:
-        """The field, and where it was looked for if that is not plain."""
-        source = str(self._rule.fields.get(field, field))
-        return field if source == field else f"{field} ({source})"
-
-    def _fault(self, where: Mask, cause: Callable[[int], str]) -> None:
-        for place in np.flatnonzero(where).tolist():
+    def _fault(
+        self, field: str, where: Mask, cause: Callable[[str, Any], str], values: NDArray[Any] | None = None
+    ) -> None:
+        if not where.any():
+            return
+        # Say where the field was looked for, if that is not plain.
+        source = str(self._sources.get(field, field))
+        name = field if source == field else f"{field} ({source})"
+        found: Sequence[Any] = self.column(field, where) if values is None else values[where].tolist()
+        for place, value in zip(where.nonzero()[0].tolist(), found, strict=True):
             if place not in self.faults:
-                self.faults[place] = cause(place)
+                self.faults[place] = cause(name, value)
+
+
+def _hashes(column: Column) -> NDArray[np.uint64]:
+    texts = as_text(column)
+    return hash_ids(texts) if any(texts) else np.full(len(texts), _NO_ID)

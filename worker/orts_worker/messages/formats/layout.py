@@ -1,11 +1,12 @@
 """Compiles a mapping's paths into msgspec types, so that parsing builds only the fields in use."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
+from orts_worker.messages.formats.columns import Column
 from orts_worker.messages.formats.sources import Keys
 
 
@@ -19,11 +20,11 @@ class Layout:
         below: defaultdict[str, list[Keys]] = defaultdict(list)
         for key, *rest in paths:
             below[key] += [tuple(rest)] if rest else []
-        self.attributes = {key: f"field{place}" for place, key in enumerate(below)}
+        attributes = {f"field{place}": key for place, key in enumerate(below)}
         self.children = {key: Layout(rest) for key, rest in below.items() if rest}
-        fields = [(attribute, self._type_of(key), None) for key, attribute in self.attributes.items()]
-        keys = {attribute: key for key, attribute in self.attributes.items()}
-        self.struct: type[msgspec.Struct] = msgspec.defstruct("Object", fields, rename=keys, gc=False)
+        self.getters = {key: _getter(attribute) for attribute, key in attributes.items()}
+        fields = [(attribute, self._type_of(key), None) for attribute, key in attributes.items()]
+        self.struct: type[msgspec.Struct] = msgspec.defstruct("Object", fields, rename=attributes, gc=False)
         self.empty = self.struct()
         self.parse = msgspec.json.Decoder(self.struct).decode
         # Slower, but reads 1e999 as infinity, which leaves the verdict to the field that holds it.
@@ -36,3 +37,12 @@ class Layout:
         if key not in self.children:
             return Any
         return self.children[key].struct | list | str | int | float | bool | None
+
+
+def _getter(attribute: str) -> Callable[[Column], Column]:
+    """Python specialises a written-out attribute read, which then takes a third of the time of `attrgetter`.
+
+    The attribute's name is made above, never taken from a mapping.
+    """
+    getter: Callable[[Column], Column] = eval(f"lambda structs: [struct.{attribute} for struct in structs]")
+    return getter

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,12 @@ class Test:
     source: Source
     words: frozenset[str]
     pattern: re.Pattern[str] | None
+
+    @cached_property
+    def only_word(self) -> str | None:
+        """The one text that passes, if no number or boolean is spelled the same."""
+        word = next(iter(self.words)) if len(self.words) == 1 and not self.pattern else ""
+        return None if re.fullmatch(r"-?\d*|true|false", word) else word
 
     def passes(self, text: str) -> bool:
         return text in self.words or bool(text and self.pattern and self.pattern.match(text))

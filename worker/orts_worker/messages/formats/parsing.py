@@ -25,26 +25,32 @@ def parse_records(
 ) -> tuple[list[Any], dict[int, str]]:
     """One struct for each record, and the cause for each row whose struct is not to be used."""
     causes: dict[int, str] = {}
-    texts: list[bytes] = [value or b"" for value in values] if None in values else list(values)  # type: ignore[arg-type]
+    texts = list(filter(None, values))
+    if len(texts) < len(values):
+        texts = [value or b"" for value in values]
     sizes = lengths(texts)
     for row in np.flatnonzero(sizes > MAX_RECORD_BYTES).tolist():
         causes[row] = f"the record has {sizes[row]:,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
         texts[row], sizes[row] = b"{}", 2
 
-    def recover(row: int) -> Any:
+    nested = _with_many_brackets(texts, sizes)
+    failed: list[int] = []
+
+    def defer(row: int) -> Any:
+        failed.append(row)
+        return layout.empty
+
+    structs = attempt(layout.parse, texts, defer)
+    registry.look_up(texts[row] for row in failed)
+    for row in failed:
         try:
             content = registry.unframe(texts[row])
-            if not isinstance(content, bytes):
-                texts[row] = b""
-                return _convert(content, layout)
-            texts[row] = content
-            return parse_object(content, layout)
+            if isinstance(content, bytes):
+                texts[row], structs[row] = content, parse_object(content, layout)
+            else:
+                texts[row], structs[row] = b"", _convert(content, layout)
         except InvalidInput as error:
             causes[row] = str(error)
-            return layout.empty
-
-    nested = _with_many_brackets(texts, sizes)
-    structs = attempt(layout.parse, texts, recover)
     for row in nested:
         if row not in causes and _depth(texts[row]) > MAX_NESTING:
             causes[row] = _TOO_DEEP
@@ -64,7 +70,7 @@ def _convert(datum: object, layout: Layout) -> Any:
     try:
         return msgspec.convert(datum, layout.struct)
     except msgspec.ValidationError:
-        raise InvalidInput("the Avro value is not a record") from None
+        raise InvalidInput("the Avro value is not a record of the shape that the format reads") from None
 
 
 def _why_unreadable(text: bytes, error: ValueError) -> str:
@@ -86,13 +92,15 @@ def _why_unreadable(text: bytes, error: ValueError) -> str:
 
 def _with_many_brackets(texts: list[bytes], sizes: Integers) -> list[int]:
     """The few rows that could be too deep. Valid JSON needs two brackets for each level."""
-    rows = np.flatnonzero(sizes > 2 * MAX_NESTING)
-    if len(rows) == 0:
+    if sizes.max(initial=0) <= 2 * MAX_NESTING:
         return []
+    characters = np.frombuffer(bytearray().join(texts), np.uint8)
     # `[` and `{` differ in one bit.
-    openers = np.flatnonzero((np.frombuffer(b"".join(texts), np.uint8) | 0x20) == ord("{"))
-    counts = np.diff(np.searchsorted(openers, np.cumsum(sizes)), prepend=0)
-    return np.flatnonzero(counts > MAX_NESTING).tolist()
+    characters |= 0x20
+    openers = np.equal(characters, ord("{"), out=characters.view(bool)).nonzero()[0]
+    before = np.searchsorted(openers, np.cumsum(sizes))
+    rows: list[int] = (np.diff(before, prepend=0) > MAX_NESTING).nonzero()[0].tolist()
+    return rows
 
 
 def _depth(text: bytes) -> int:

@@ -1,17 +1,19 @@
 """Parsed records, from which a mapping's sources are read as columns."""
 
 from collections.abc import Sequence
-from operator import attrgetter, methodcaller
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.formats.columns import (
+    Column,
     Integers,
     Mask,
     Objects,
-    all_text,
+    all_null,
+    as_text,
     attempt,
     by_type,
     factorize,
@@ -23,27 +25,22 @@ from orts_worker.messages.formats.mapping import Condition, Test
 from orts_worker.messages.formats.parsing import parse_object
 from orts_worker.messages.formats.sources import Constant, Field, First, Header, Join, Keys, Source
 
-Headers: TypeAlias = Sequence[Sequence[tuple[str, bytes | None]] | None]
-
-# Past this a float no longer names one whole number.
-_EXACT = 2**53
+Headers: TypeAlias = Sequence[Sequence[tuple[str, bytes | None]]]
 
 
 class Records:
-    """Each method reads only the rows that it is given, so other traffic costs little."""
+    """Each method reads only the rows that it is given, so other traffic costs little. Rows are ascending."""
 
-    def __init__(self, layout: Layout, structs: list[Any], headers: Headers | None) -> None:
+    def __init__(self, layout: Layout, structs: Column, headers: Headers | None) -> None:
+        self.count = len(structs)
         self._layout = layout
-        self._count = len(structs)
-        self._headers = headers
-        self._header_tables: Objects | None = None
+        self._headers = _Objects(list(map(dict, headers))) if headers and any(headers) else None
         # The objects at each path, or None where no record has one.
-        self._objects: dict[Keys, Objects | None] = {(): objects(structs, len(structs))}
-        self._tested: dict[Source, tuple[Integers, list[str]]] = {}
+        self._objects: dict[Keys, _Objects | None] = {(): _Objects(structs)}
         # Why the JSON in a string could not be parsed, by path and row.
         self._broken: dict[Keys, dict[int, str]] = {}
 
-    def read(self, source: Source, rows: Integers) -> Objects:
+    def read(self, source: Source, rows: Integers) -> Column:
         """The source's value in each row, with None where it is absent."""
         match source:
             case Field(keys):
@@ -55,110 +52,114 @@ class Records:
             case Join(parts):
                 return self._join(parts, rows)
             case Constant(text):
-                return objects([text], 1).repeat(len(rows))
+                return [text] * len(rows)
 
-    def matching(self, condition: Condition) -> Mask:
-        found = np.zeros(self._count, bool)
+    def matching(self, condition: Condition, among: Mask) -> Mask:
+        found = np.zeros(self.count, bool)
         for group in condition:
-            passing = ~found
+            rows = (among & ~found).nonzero()[0]
             for test in group:
-                if passing.any():
-                    passing &= self._passing(test)
-            found |= passing
+                if len(rows):
+                    rows = rows[_passes(test, self.read(test.source, rows))]
+            found[rows] = True
         return found
 
     def broken_at(self, keys: Keys) -> dict[int, str]:
         self._objects_at(keys)
         return self._broken.get(keys, {})
 
-    def _passing(self, test: Test) -> Mask:
-        if test.source not in self._tested:
-            column = self.read(test.source, np.arange(self._count))
-            self._tested[test.source] = factorize(as_text(column, booleans=True)[0], self._count)
-        places, texts = self._tested[test.source]
-        return np.fromiter(map(test.passes, texts), bool, len(texts))[places]
-
-    def _field(self, keys: Keys, rows: Integers) -> Objects:
+    def _field(self, keys: Keys, rows: Integers) -> Column:
         parents = self._objects_at(keys[:-1])
         if parents is None:
-            return np.empty(len(rows), object)
-        getter = attrgetter(self._layout.at(keys[:-1]).attributes[keys[-1]])
-        return objects(map(getter, parents[rows].tolist()), len(rows))
+            return [None] * len(rows)
+        return self._layout.at(keys[:-1]).getters[keys[-1]](parents.at(rows))
 
-    def _first(self, parts: Sequence[Source], rows: Integers) -> Objects:
+    def _first(self, parts: Sequence[Source], rows: Integers) -> Column:
         column = self.read(parts[0], rows)
-        if len(parts) > 1 and (blank := is_blank(column)).any():
-            column[blank] = self._first(parts[1:], rows[blank])
-        return column
+        if len(parts) == 1 or all(column):
+            return column
+        if all_null(column):
+            return self._first(parts[1:], rows)
+        values = objects(column)
+        blank = is_blank(values)
+        values[blank] = objects(self._first(parts[1:], rows[blank]))
+        filled: Column = values.tolist()
+        return filled
 
-    def _join(self, parts: Sequence[Source], rows: Integers) -> Objects:
-        texts = [objects(as_text(self.read(part, rows))[0], len(rows)) for part in parts]
-        whole = np.logical_and.reduce([text.astype(bool) for text in texts])
-        column = np.empty(len(rows), object)
+    def _join(self, parts: Sequence[Source], rows: Integers) -> Column:
+        texts = [as_text(self.read(part, rows)) for part in parts]
         # The unit separator is in no real id, so ("a", "bc") and ("ab", "c") stay apart.
-        joined = map("\x1f".join, zip(*(text[whole].tolist() for text in texts), strict=True))
-        column[whole] = objects(joined, int(whole.sum()))
-        return column
+        if all(map(all, texts)):
+            return list(map("\x1f".join, zip(*texts, strict=True)))
+        return ["\x1f".join(pieces) if all(pieces) else None for pieces in zip(*texts, strict=True)]
 
-    def _header(self, name: str, rows: Integers) -> Objects:
-        if not self._headers or not any(self._headers):
-            return np.empty(len(rows), object)
-        if self._header_tables is None:
-            self._header_tables = objects(attempt(dict, self._headers, lambda _: {}), self._count)
-        column = objects(map(methodcaller("get", name), self._header_tables[rows].tolist()), len(rows))
-        present = column.astype(bool)
-        texts = attempt(bytes.decode, column[present].tolist(), lambda _: "")
-        column[~present] = None
-        column[present] = objects(texts, len(texts))
-        return column
+    def _header(self, name: str, rows: Integers) -> Column:
+        if self._headers is None:
+            return [None] * len(rows)
+        values = map(dict.get, self._headers.at(rows), repeat(name))
+        return [value.decode("utf-8", "replace") if value else None for value in values]
 
-    def _objects_at(self, keys: Keys) -> Objects | None:
+    def _objects_at(self, keys: Keys) -> "_Objects | None":
         if keys not in self._objects:
-            self._objects[keys] = self._gather(keys) if self._objects_at(keys[:-1]) is not None else None
+            column = self._field(keys, np.arange(self.count))
+            self._objects[keys] = None if all_null(column) else _Objects(self._as_structs(keys, column))
         return self._objects[keys]
 
-    def _gather(self, keys: Keys) -> Objects | None:
+    def _as_structs(self, keys: Keys, column: Column) -> Column:
         layout = self._layout.at(keys)
-        column = self._field(keys, np.arange(self._count))
-        found = False
+        types = set(map(type, column))
+        if types == {layout.struct}:
+            return column
+        if types == {str}:
+            return self._parse_strings(keys, column, np.arange(self.count))
+        values = objects(column)
         for kind, where in by_type(column):
-            found |= kind is str or kind is layout.struct
             if kind is str:
-                column[where] = self._parse_strings(keys, column[where].tolist(), np.flatnonzero(where))
+                values[where] = objects(self._parse_strings(keys, values[where].tolist(), where.nonzero()[0]))
             elif kind is not layout.struct:
-                column[where] = layout.empty
-        return column if found else None
+                values[where] = layout.empty
+        structs: Column = values.tolist()
+        return structs
 
-    def _parse_strings(self, keys: Keys, texts: list[str], rows: Integers) -> Objects:
+    def _parse_strings(self, keys: Keys, texts: list[str], rows: Integers) -> Column:
         """A path leads on through JSON inside a string."""
         layout = self._layout.at(keys)
 
         def recover(place: int) -> Any:
             try:
-                return (
-                    parse_object(texts[place].encode(), layout) if "{" in texts[place][:8] else layout.empty
-                )
+                if texts[place].lstrip().startswith("{"):
+                    return parse_object(texts[place].encode(), layout)
             except InvalidInput as error:
                 self._broken.setdefault(keys, {})[int(rows[place])] = str(error)
-                return layout.empty
+            return layout.empty
 
-        return objects(attempt(layout.parse, texts, recover), len(texts))
+        return attempt(layout.parse, texts, recover)
 
 
-def as_text(column: Objects, booleans: bool = False) -> tuple[list[str], Mask]:
-    """Spell whole numbers as text. What has no spelling becomes empty, and is marked in the mask."""
-    unspelled = np.zeros(len(column), bool)
-    if all_text(values := column.tolist()):
-        return values, unspelled
-    texts = column.copy()
-    for kind, where in by_type(column):
-        if kind is int:
-            texts[where] = objects(map(str, column[where].tolist()), int(where.sum()))
-        elif kind is float:
-            texts[where] = [str(int(x)) if x.is_integer() and abs(x) < _EXACT else "" for x in column[where]]
-            unspelled[where] = texts[where] == ""
-        elif kind is bool and booleans:
-            texts[where] = objects(["false", "true"], 2)[column[where].astype(int)]
-        elif kind is not str:
-            texts[where], unspelled[where] = "", True
-    return texts.tolist(), unspelled
+class _Objects:
+    """One object for each row. A rule reads several fields of the same rows, so the last choice is kept."""
+
+    def __init__(self, every: Column) -> None:
+        self._every = every
+        self._array: Objects | None = None
+        self._rows: Integers | None = None
+        self._chosen: Column = []
+
+    def at(self, rows: Integers) -> Column:
+        if len(rows) == len(self._every):
+            return self._every
+        if rows is not self._rows:
+            if self._array is None:
+                self._array = objects(self._every)
+            self._rows, self._chosen = rows, self._array[rows].tolist()
+        return self._chosen
+
+
+def _passes(test: Test, column: Column) -> Mask:
+    if all_null(column):
+        return np.full(len(column), test.passes(""))
+    if test.only_word is not None:
+        equal: Mask = objects(column) == objects([test.only_word])
+        return equal
+    places, texts = factorize(as_text(column, booleans=True), len(column))
+    return np.fromiter(map(test.passes, texts), bool, len(texts))[places]

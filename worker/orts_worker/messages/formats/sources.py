@@ -1,7 +1,7 @@
 """Where a mapping finds a value: a field, a header, a constant, the first of several, or several joined."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -64,9 +64,9 @@ def parse_source(tree: Tree, envelopes: tuple[Keys, ...]) -> Source:
         case str() if tree.startswith(".") or not envelopes:
             return Field(parse_path(tree.removeprefix(".")))
         case str():
-            return First(tuple(Field(envelope + parse_path(tree)) for envelope in (*envelopes, ())))
+            return _first(Field(envelope + parse_path(tree)) for envelope in (*envelopes, ()))
         case [_, *_]:
-            return First(tuple(parse_source(part, envelopes) for part in tree))
+            return _first(parse_source(part, envelopes) for part in tree)
         case {"constant": str(text), **rest} if not rest:
             return Constant(text)
         case {"join": [_, *_] as parts, **rest} if not rest:
@@ -92,3 +92,8 @@ def leaves(source: Source) -> Iterator[Source]:
             yield from leaves(part)
     else:
         yield source
+
+
+def _first(choices: Iterable[Source]) -> First:
+    parts = [part for choice in choices for part in (choice.parts if isinstance(choice, First) else [choice])]
+    return First(tuple(dict.fromkeys(parts)))

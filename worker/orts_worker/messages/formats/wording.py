@@ -1,6 +1,10 @@
 """Phrases shared by the causes of rejections. A cause stays short, whatever the record held."""
 
+from decimal import Decimal
+
 import msgspec
+
+from orts_worker.messages.limits import MAX_NAME_LENGTH
 
 _LONGEST = 60
 
@@ -22,11 +26,26 @@ def wrong_type(field: str, wanted: str, value: object) -> str:
     return f"{field} has the wrong type: it must be {wanted}, not {shown(value)}"
 
 
+def no_text(field: str, value: object) -> str:
+    if value is None:
+        return missing(field)
+    return f"{field} is empty" if value == "" else wrong_type(field, "text or a whole number", value)
+
+
+def too_long(field: str, _: object) -> str:
+    return f"{field} is longer than the limit of {MAX_NAME_LENGTH} characters"
+
+
+def impossible_time(value: object, problem: str) -> str:
+    origin = "the record's timestamp" if value in (None, "") else shown(value)
+    return f"impossible time: {origin} is {problem}"
+
+
 def not_a_time(field: str, value: object) -> str:
     return f"{field} is {shown(value)}, which is not a time; write RFC 3339 or a Unix time"
 
 
-def bad_number(field: str, number: float, limit: float) -> str:
+def bad_number(field: str, number: float | Decimal, limit: float) -> str:
     """Why `number` is not between 0 and `limit`."""
     if number != number or abs(number) == float("inf"):
         return f"{field} is not a finite number"

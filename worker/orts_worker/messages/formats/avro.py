@@ -1,0 +1,65 @@
+"""Reads Avro values with fastavro, which the `avro` extra installs."""
+
+from decimal import Decimal
+from io import BytesIO
+from typing import Any
+
+import fastavro
+import msgspec
+
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.limits import MAX_NESTING
+
+
+class AvroReader:
+    def __init__(self, texts: list[str]) -> None:
+        """The writer's schema comes last, after those that it refers to."""
+        named: dict[str, Any] = {}
+        try:
+            for text in texts:
+                self._schema = fastavro.parse_schema(msgspec.json.decode(text), named)
+        except Exception as error:  # fastavro's errors share no base.
+            raise InvalidInput(f"it is not an Avro schema ({error!s:.100})") from None
+        _Bounds(named).takes_bytes(self._schema, 0)
+
+    def read(self, content: bytes) -> object:
+        """The value as JSON's types, with decimals kept."""
+        stream = BytesIO(content)
+        try:
+            datum = fastavro.schemaless_reader(stream, self._schema, None)
+            value = msgspec.to_builtins(datum, builtin_types=[Decimal])
+        except Exception:
+            raise InvalidInput("the record is not Avro of the schema that it names") from None
+        if stream.tell() != len(content):
+            raise InvalidInput("the record is longer than the Avro of the schema that it names")
+        return value
+
+
+class _Bounds:
+    """Refuses the schemas under which a few corrupt bytes could overflow fastavro's stack or fill memory."""
+
+    def __init__(self, named: dict[str, Any]) -> None:
+        self._named = named
+        self._checked: dict[str, bool] = {}
+
+    def takes_bytes(self, schema: Any, depth: int) -> bool:
+        if depth > MAX_NESTING:
+            raise InvalidInput(f"it is recursive, or nested deeper than the limit of {MAX_NESTING}")
+        match schema:
+            case str() if schema in self._named:
+                if schema not in self._checked:
+                    self._checked[schema] = self.takes_bytes(self._named[schema], depth)
+                return self._checked[schema]
+            case {"type": "record" | "error", "fields": fields}:
+                return sum(self.takes_bytes(field["type"], depth + 1) for field in fields) > 0
+            case {"type": "array", "items": items}:
+                if not self.takes_bytes(items, depth + 1):
+                    raise InvalidInput("it has an array of items that take no bytes")
+            case {"type": "map", "values": values}:
+                self.takes_bytes(values, depth + 1)
+            case "null" | {"type": "null"} | {"type": "fixed", "size": 0}:
+                return False
+            case list():
+                for choice in schema:
+                    self.takes_bytes(choice, depth)
+        return True

@@ -1,0 +1,111 @@
+"""Gathers what each rule read into one `Events`."""
+
+from collections.abc import Container
+
+import numpy as np
+
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Counts, Events, Rejection, Rows
+from orts_worker.messages.formats.columns import Integers
+from orts_worker.messages.formats.counts import read_arms
+from orts_worker.messages.formats.fields import Fields
+from orts_worker.messages.formats.mapping import Rule
+
+_Label = tuple[str, str]
+_DTYPES = {"exposure": EXPOSURE, "conversion": CONVERSION, "link": LINK}
+
+
+class Collector:
+    def __init__(self, causes: dict[int, str], goals: Container[str] | None) -> None:
+        self._causes = causes
+        self._goals = goals
+        self._tables: dict[str, list[Rows]] = {kind: [] for kind in _DTYPES}
+        self._labels: dict[str, list[_Label]] = {"exposure": [], "conversion": []}
+        self._counts: list[Counts] = []
+
+    def add(self, rule: Rule, fields: Fields) -> None:
+        if rule.kind == "counts":
+            self._add_counts(fields)
+        else:
+            self._add_table(rule.kind, fields)
+        if fields.faults and not rule.incidental:
+            rows = fields.rows[list(fields.faults)].tolist()
+            self._causes.update(zip(rows, fields.faults.values(), strict=True))
+
+    def events(self) -> Events:
+        links = self._merged("link")
+        if len(links):
+            links = links.compress(
+                (links["unit"] != links["other"]) & ~np.isin(links["row"], list(self._causes))
+            )
+        return Events(
+            *_with_used_labels(self._merged("exposure"), self._labels["exposure"]),
+            *_with_used_labels(self._merged("conversion"), self._labels["conversion"]),
+            links=links,
+            counts=sorted(self._counts, key=lambda counts: counts.row),
+            rejections=list(map(Rejection._make, sorted(self._causes.items()))),
+        )
+
+    def _add_table(self, kind: str, fields: Fields) -> None:
+        table = np.empty(len(fields.rows), _DTYPES[kind])
+        table["row"] = fields.rows
+        if kind == "exposure":
+            table["label"] = self._numbered(kind, *fields.labels("experiment", "arm"))
+        if kind == "conversion":
+            table["label"] = self._numbered(kind, *fields.labels("goal", "experiment", optional="experiment"))
+            table["value"] = fields.values("value")
+            table["id"] = fields.ids("id", optional=True)
+        table["unit"] = fields.ids("unit")
+        if kind == "link":
+            table["other"] = fields.ids("other")
+        table["time"] = fields.times()
+        self._tables[kind].append(_without(table, list(fields.faults)))
+        if kind == "conversion" and self._goals is not None:
+            for place in list(fields.faults):
+                goal, _ = self._labels[kind][table["label"][place]]
+                if goal not in self._goals:
+                    del fields.faults[place]
+
+    def _add_counts(self, fields: Fields) -> None:
+        places, labels = fields.labels("experiment")
+        times = fields.times(required=True)
+        for place, arms in enumerate(fields.column("arms")):
+            if place not in fields.faults:
+                row, (experiment,), time = int(fields.rows[place]), labels[places[place]], int(times[place])
+                try:
+                    self._counts.append(Counts(row, experiment, time, read_arms(arms)))
+                except InvalidInput as error:
+                    fields.faults[place] = str(error)
+
+    def _numbered(self, kind: str, places: Integers, labels: list[_Label]) -> Integers:
+        earlier = len(self._labels[kind])
+        self._labels[kind] += labels
+        return places + earlier
+
+    def _merged(self, kind: str) -> Rows:
+        tables = self._tables[kind]
+        if len(tables) < 2:
+            return tables[0] if tables else np.empty(0, _DTYPES[kind])
+        table = np.concatenate(tables)
+        return table.take(np.argsort(table["row"], kind="stable"))
+
+
+def _without(table: Rows, places: list[int]) -> Rows:
+    if not places:
+        return table
+    kept = np.ones(len(table), bool)
+    kept[places] = False
+    # Many times faster than a mask's index, which copies field by field.
+    return table.compress(kept)
+
+
+def _with_used_labels(table: Rows, labels: list[_Label]) -> tuple[Rows, list[_Label]]:
+    """List each label once, and none that only a rejected record had."""
+    used = np.bincount(table["label"]).nonzero()[0]
+    if len(used) == len(labels) == len(set(labels)):
+        return table, labels
+    places: dict[_Label, int] = {}
+    renumbered = np.zeros(len(labels), np.uint32)
+    renumbered[used] = [places.setdefault(labels[place], len(places)) for place in used.tolist()]
+    table["label"] = renumbered[table["label"]]
+    return table, list(places)

@@ -1,0 +1,2 @@
+# RudderStack's events follow Segment's specification in every field that is read.
+extends: segment
