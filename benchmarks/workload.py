@@ -1,0 +1,132 @@
+"""Made-up traffic of a chosen shape, and what a plain join counts in it. Times are in milliseconds."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
+CONVERSION = -1
+GOALS = 5
+DISORDER = 30 * SECOND
+
+
+def experiment_name(index):
+    return f"experiment-{index}"
+
+
+def arm_name(index):
+    """Sorts in the declared order."""
+    return f"arm-{index:03}"
+
+
+def goal_name(experiment):
+    return f"goal-{experiment % GOALS}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    events: int = 1_000_000
+    experiments: int = 50
+    arms: int = 3
+    # The share of exposures that repeat an earlier one, and of events that are conversions.
+    repeats: float = 0.3
+    conversions: float = 0.1
+    # The share of traffic that goes to the first experiment before the rest is split evenly.
+    hot: float = 0.0
+    span: int = 6 * HOUR
+    batch: int = HOUR
+    window: int = HOUR
+    grace: int = 5 * MINUTE
+    partitions: int = 8
+    encoding: Literal["native", "rfc3339", "segment", "untimed"] = "native"
+
+    @cached_property
+    def definitions(self):
+        """The `experiments` of an experiments file."""
+        shared = {"arms": [arm_name(arm) for arm in range(self.arms)]}
+        shared |= {name: f"{getattr(self, name) // SECOND}s" for name in ("batch", "window", "grace")}
+        return {experiment_name(i): {**shared, "goal": goal_name(i)} for i in range(self.experiments)}
+
+    @cached_property
+    def closing_time(self):
+        """An event time in the past that closes every batch."""
+        return (int(time.time() * SECOND) - DAY) // DAY * DAY
+
+    @cached_property
+    def columns(self):
+        """Time, unit, experiment and arm, in order of arrival. A conversion is of its experiment's goal."""
+        rng = np.random.default_rng(0)
+        conversions = round(self.events * self.conversions)
+        repeats = round((self.events - conversions) * self.repeats)
+        firsts = self.events - conversions - repeats
+
+        # Units take part in several experiments, and later arms convert a little better.
+        unit = rng.integers(max(1, firsts * 2 // 3) if self.experiments > 1 else 1 << 40, size=firsts)
+        experiment = np.where(rng.random(firsts) < self.hot, 0, rng.integers(self.experiments, size=firsts))
+        arm = rng.integers(self.arms, size=firsts)
+        when = rng.integers(self.span, size=firsts)
+        appeal = 1 + 0.2 * arm / self.arms
+
+        again = rng.integers(firsts, size=repeats)
+        again_when = when[again] + (rng.random(repeats) ** 4 * (self.span - when[again])).astype(int)
+        again_arm = np.where(rng.random(repeats) < 0.01, rng.integers(self.arms, size=repeats), arm[again])
+
+        # Some conversions come before their exposure, and some after its window.
+        buyer = rng.choice(firsts, size=conversions, p=appeal / appeal.sum())
+        bought = when[buyer] + (rng.uniform(-0.1, 1.1, conversions) * self.window).astype(int)
+
+        start = self.closing_time - self.span - 2 * (self.window + self.batch) - self.grace
+        times = start // self.batch * self.batch + np.concatenate([when, again_when, bought])
+        source = np.concatenate([np.arange(firsts), again, buyer])
+        arms = np.concatenate([arm, again_arm, np.full(conversions, CONVERSION)])
+        order = np.argsort(times + rng.random(self.events) * min(DISORDER, self.grace), kind="stable")
+        return times[order], unit[source][order], experiment[source][order], arms[order]
+
+    def rows(self):
+        for at in range(0, self.events, 100_000):
+            yield from zip(*(column[at : at + 100_000].tolist() for column in self.columns), strict=True)
+
+    @cached_property
+    def plain_join(self):
+        """{(experiment, batch start): {arm: [exposures, conversions]}}"""
+        first, bought = {}, defaultdict(list)
+        for when, unit, experiment, arm in self.rows():
+            if arm == CONVERSION:
+                bought[experiment % GOALS, unit].append(when)
+            else:
+                first[experiment, unit] = min(first.get((experiment, unit), (when, arm)), (when, arm))
+        batches = defaultdict(lambda: defaultdict(lambda: [0, 0]))
+        for (experiment, unit), (when, arm) in first.items():
+            counts = batches[experiment_name(experiment), when - when % self.batch][arm_name(arm)]
+            counts[0] += 1
+            counts[1] += any(
+                when <= t <= when + self.window for t in bought.get((experiment % GOALS, unit), ())
+            )
+        return batches
+
+
+# Each differs from the standard workload in one respect. `scale` multiplies the number of events.
+SHAPES = {
+    "standard": {},
+    "1-experiment": {"experiments": 1},
+    "5000-experiments": {"experiments": 5000},
+    "2-arms": {"arms": 2},
+    "200-arms": {"arms": 200},
+    "hot-experiment": {"hot": 0.99},
+    "segment-1kb": {"encoding": "segment"},
+    "rfc3339-times": {"encoding": "rfc3339"},
+    "95%-repeats": {"repeats": 0.95},
+    "30%-conversions": {"conversions": 0.3},
+    "7d-window-5m-batches": {"window": 7 * DAY, "batch": 5 * MINUTE, "span": 8 * DAY},
+    "64-partitions": {"partitions": 64},
+    "10x-input": {"scale": 10},
+}
+
+
+def shaped(shape, events):
+    changes = dict(SHAPES[shape])
+    return Workload(events=events * changes.pop("scale", 1), **changes)
