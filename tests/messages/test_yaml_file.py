@@ -38,6 +38,7 @@ def test_files_saved_on_windows(read, encoding):
     [
         ("a: 1\nb: 2\na: 3", "line 3: the key 'a' appears twice"),
         ("a:\n\tb: 1", "line 2: .*not tabs"),
+        ("a: 1\nb:\xa02\nc: 3", "from line 2.*no-break space"),
         ("a: [1, 2\nb: 3", "line 2: .*from line 1"),
         ("a: 1\n---\nb: 2", "line 3: a second document"),
         ("a: &a [*a]", r"line 1: \*a names no anchor"),

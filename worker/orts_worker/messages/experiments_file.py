@@ -14,7 +14,9 @@ from orts_worker.messages.times import MILLISECOND, format_duration, parse_durat
 from orts_worker.messages.yaml_file import Tree, convert, read_yaml
 from orts_worker.messages.yaml_types import NULLS, suggestion
 
-Discount = Annotated[float, Meta(ge=1e-9, le=1, description="Another way to write a `decay` of 1 - discount.")]
+Discount = Annotated[
+    float, Meta(ge=1e-9, le=1, description="Another way to write a `decay` of 1 - discount.")
+]
 
 _KEYS = {field.name for field in fields(Definition)} | {"discount"}
 _DURATIONS = {f.name: f.default for f in fields(Definition) if f.type in (Duration, Duration | None)}

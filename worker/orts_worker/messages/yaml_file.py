@@ -34,15 +34,16 @@ def read_yaml(path: Path | str) -> Tree:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         began = error.context_mark
         context = f" ({error.context} from line {began.line + 1})" if began else ""
-        tabs = "; indent with spaces, not tabs" if _has_tab(content, line) else ""
-        raise InvalidInput(f"{path}, line {line}: {error.problem}{context}{tabs}") from None
+        hint = _unseen_character(content.splitlines()[began.line if began else line - 1 : line])
+        raise InvalidInput(f"{path}, line {line}: {error.problem}{context}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         raise InvalidInput(f"{path}, line {line}: {error.reason}; save the file as UTF-8 text") from None
 
 
-def _has_tab(content: bytes, line: int) -> bool:
-    return any(b"\t" in text for text in content.splitlines()[line - 1 : line])
+def _unseen_character(lines: list[bytes]) -> str:
+    hints = {"\t": "; indent with spaces, not tabs", "\xa0": "; replace the no-break space with a plain one"}
+    return "".join(hint for character, hint in hints.items() if character.encode() in b"".join(lines))
 
 
 def _refuse(event: yaml.Event, problem: str) -> yaml.MarkedYAMLError:

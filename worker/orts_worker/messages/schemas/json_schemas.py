@@ -1,0 +1,91 @@
+"""JSON Schemas, from the types that the worker itself reads and writes."""
+
+from typing import Any
+
+import msgspec
+
+from orts_worker.messages.definitions import Definition, Name
+from orts_worker.messages.experiments_file import Discount
+from orts_worker.messages.limits import MAX_EXPERIMENTS
+from orts_worker.messages.schemas.examples import as_json
+
+Schema = dict[str, Any]
+
+_DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+
+# What an editor shows beside each key of the experiments file.
+_MEANINGS = {
+    "arms": "The arms' names. The first is the reference.",
+    "goal": "The conversion that counts. Needed unless `input` is counts.",
+    "input": "Whether the worker joins events, or is sent each batch's counts.",
+    "batch": "The length of a batch, such as 15m or 1h, aligned to the Unix epoch.",
+    "window": "How long after its exposure a unit's conversion counts.",
+    "grace": "How long to wait for stragglers after the last window has ended.",
+    "remember": "A unit can count again this long after its batch began. 90d unless given.",
+    "spread": "How long a new allocation may take to reach the routers, for the sample-ratio check.",
+    "policy": "How the shares are learnt.",
+    "reward": "Whether a unit converted, or the sum of its conversions' values.",
+    "cap": "The most that one unit's summed value counts for.",
+    "prior": "The prior standard deviation of an arm's effect, or flat.",
+    "warm_start": "Beta posteriors to start from, as `arm: [a, b]`.",
+    "decay": "How much of what was learnt is forgotten at each batch, or auto.",
+    "aggressiveness": "Shares follow each arm's chance of being best, to this power. 0 is an even split.",
+    "ramp": "The number of batches over which aggressiveness rises from 0.",
+    "floor": "The least share of a live arm. 0.01 unless given, or 0.2 / arms above 20 arms.",
+    "warmup": "An arm has the uniform share until the shares rest on this many of its exposures.",
+    "provisional": "Whether open batches steer the shares.",
+    "rules": "When to drop an arm and when to name a winner.",
+    "aliases": "Other names under which events report an arm, as `alias: arm`.",
+    "starts": "Exposures before this date or time do not enrol. UTC unless it has a zone.",
+    "ends": "Exposures from this date or time on do not enrol. Open windows finish.",
+}
+
+
+def message_schema(example: msgspec.Struct) -> Schema:
+    _, parts = msgspec.json.schema_components([type(example)])
+    root: Schema = parts.pop(type(example).__name__)
+    return _DIALECT | root | {"examples": [as_json(example)]} | ({"$defs": parts} if parts else {})
+
+
+def experiments_schema() -> Schema:
+    (definition,), parts = msgspec.json.schema_components([Definition])
+    settings = parts["Definition"]
+    for key, schema in settings["properties"].items():
+        schema["description"] = _MEANINGS[key]
+    for key in "window", "grace", "spread":
+        # Zero needs no unit.
+        settings["properties"][key] |= {"type": ["string", "integer"], "minimum": 0, "maximum": 0}
+    settings["properties"]["discount"] = msgspec.json.schema(Discount)
+    settings["not"] = {"required": ["decay", "discount"]}
+    names = msgspec.json.schema(Name)
+    return _DIALECT | {
+        "title": "Experiments file",
+        "type": "object",
+        "properties": {
+            "experiments": {
+                "type": "object",
+                "propertyNames": names,
+                "additionalProperties": definition,
+                "minProperties": 1,
+                "maxProperties": MAX_EXPERIMENTS,
+            }
+        },
+        "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
+        "required": ["experiments"],
+        "additionalProperties": False,
+        "examples": [
+            {"experiments": {"checkout-button": {"arms": ["control", "green"], "goal": "purchase"}}}
+        ],
+        "$defs": _as_editors_read(parts, names),
+    }
+
+
+def _as_editors_read(schema: Any, name: Schema) -> Any:
+    """We read every scalar as text, but other YAML readers take `007` for a number and `on` for true."""
+    if isinstance(schema, list):
+        return [_as_editors_read(member, name) for member in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if name.items() <= schema.items():
+        return schema | {"type": ["string", "number", "boolean"]}
+    return {key: _as_editors_read(member, name) for key, member in schema.items()}
