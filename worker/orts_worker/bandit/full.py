@@ -6,8 +6,9 @@ import numpy as np
 
 from orts_worker.bandit.fit import fit
 from orts_worker.bandit.gaussian import Gaussians, invert
-from orts_worker.bandit.inputs import Array, Batch, WarmStart, read_counts
+from orts_worker.bandit.inputs import Array, Batch, WarmStart
 from orts_worker.bandit.laplace import DEFAULT_PRIOR, LaplacePolicy, Prior, log_odds_of
+from orts_worker.bandit.likelihoods import Binomial
 from orts_worker.bandit.policy import SkipReason, index_of
 
 
@@ -26,12 +27,11 @@ class FullTS(LaplacePolicy):
             self._beliefs = Gaussians(mean, np.diag(weights[0])[None])
 
     def _learn(self, batch: Batch) -> SkipReason | None:
-        likelihood = self._binomial(read_counts(batch))
-        if isinstance(likelihood, str):
-            return likelihood
-        prior, pull = self._decayed(float(self._decay))
-        scores, weights = fit(prior, pull, likelihood, fresh_level=False)
-        self._beliefs = Gaussians(scores, prior.precision + np.diag(weights[0]))
+        cells = self._hits_and_misses(batch)
+        if isinstance(cells, str):
+            return cells
+        likelihood = Binomial(*self._lay_out([cells]))
+        self._beliefs = fit(*self._decayed(float(self._decay)), likelihood, fresh_levels=False).posterior
         return None
 
     def _moments(self, arms: Sequence[str]) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Gaussians over the arms' effects, held by their precision."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,10 +40,10 @@ class Gaussians(NamedTuple):
         rest = np.delete(self.precision, place, axis=1)
         ties, rest = rest[:, :, place], np.delete(rest, place, axis=2)
         if self.size > 1:
-            rest = rest - outer(ties) / self.precision[:, place, place, None, None]
-        return Gaussians(np.delete(self.mean, place, axis=1), rest)
+            rest = rest - ties[:, :, None] * ties[:, None] / self.precision[:, place, place, None, None]
+        return Gaussians(np.delete(self.mean, place, axis=1), np.ascontiguousarray(rest))
 
-    def best_known(self, places: list[int]) -> int:
+    def best_known(self, places: Iterable[int]) -> int:
         """Measuring the others from this arm loses the fewest digits."""
         return max(places, key=self.precision[0].diagonal().tolist().__getitem__)
 
@@ -52,8 +53,9 @@ def centring(size: int) -> Array:
     return np.eye(size) - 1 / max(size, 1)
 
 
-def outer(vectors: Array) -> Array:
-    return vectors[:, :, None] * vectors[:, None, :]
+def symmetric(matrices: Array) -> Array:
+    """Exactly so, which lets a saved state hold one triangle."""
+    return np.ascontiguousarray((matrices + matrices.transpose(0, 2, 1)) / 2)
 
 
 def diagonals(matrices: Array) -> Array:
@@ -67,11 +69,6 @@ def balanced(precision: Array) -> Array:
     diagonal[:] = 0
     diagonal -= np.add.reduce(precision, axis=2)
     return precision
-
-
-def level_free(weights: Array) -> Array:
-    """What independent estimates with these precisions say about contrasts, off the diagonal."""
-    return outer(weights) / -np.add.reduce(weights, axis=1)[:, None, None]
 
 
 def grounded(matrices: Array, ground: int, corner: float) -> Array:
@@ -99,10 +96,12 @@ def invert(matrices: Array) -> Array:
 
 
 def solve(matrices: Array, vectors: Array) -> Array:
+    """Overwrites its argument's diagonals."""
+    diagonals(matrices)[...] *= STIFFEN
     # numpy's wrapper costs several times more than solving one small system.
     if len(matrices) > 1:
         return np.asarray(np.linalg.solve(matrices, vectors[:, :, None])[:, :, 0], dtype=float)
-    return lapack.dgesv(matrices[0], vectors.T)[2].T
+    return np.asarray(lapack.dgesv(matrices[0], vectors.T)[2].T)
 
 
 def times(matrices: Array, vectors: Array) -> Array:

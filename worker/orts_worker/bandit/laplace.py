@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from orts_worker.bandit.best import best_of_correlated
 from orts_worker.bandit.gaussian import Gaussians, centring
-from orts_worker.bandit.inputs import Array, Decay, WarmStart, read_warm_start
-from orts_worker.bandit.likelihoods import Binomial
+from orts_worker.bandit.inputs import Array, Batch, Decay, WarmStart, read_counts, read_warm_start
 from orts_worker.bandit.packing import pack, unpack
 from orts_worker.bandit.policy import Policy, SkipReason
 
 Prior: TypeAlias = float | Literal["flat"]
-Cells: TypeAlias = Mapping[str, tuple[float, float]]
+Cells: TypeAlias = Mapping[str, tuple[float, ...]]
 
 DEFAULT_PRIOR = math.sqrt(2)
 # The flat prior's precision: too small to move a fit, but it keeps every matrix invertible.
@@ -40,36 +40,38 @@ class LaplacePolicy(Policy):
         self._prior: Prior = prior if prior == "flat" else float(prior)
         self._strength = FLAT if prior == "flat" else prior**-2.0
 
-    def _lay_out(self, cells: Cells) -> tuple[Array, Array]:
-        """Take in new arms, and give the cells' two figures as rows over all arms."""
-        self._index = self._index_with(cells)
+    def _lay_out(self, run: Sequence[Cells]) -> Array:
+        """Take in new arms, and give the cells of a run of batches as (figures, 1, batches, arms)."""
+        self._index = self._index_with(dict.fromkeys(chain.from_iterable(run)))
         if newcomers := len(self._index) - self._beliefs.size:
             self._beliefs = self._beliefs.joined(newcomers, self._strength)
-        table = np.array([cells.get(arm, (0.0, 0.0)) for arm in self._index]).T.copy()
-        return table[:1], table[1:]
+        absent = (0.0,) * len(next(iter(run[0].values())))
+        figures = chain.from_iterable(cells.get(arm, absent) for cells in run for arm in self._index)
+        table = np.fromiter(figures, float).reshape(1, len(run), -1, len(absent))
+        return table.transpose(3, 0, 1, 2).copy()
 
-    def _binomial(self, counts: Cells) -> Binomial | SkipReason:
-        """The likelihood of a batch of conversions, or the reason that it has no fit."""
-        if not counts:
+    def _hits_and_misses(self, batch: Batch) -> Cells | SkipReason:
+        """The cells of a batch of conversions, or the reason that it has no fit."""
+        cells = {arm: (hits, exposures - hits) for arm, (exposures, hits) in read_counts(batch).items()}
+        if not cells:
             return "no_exposures"
-        cells = {arm: (hits, exposures - hits) for arm, (exposures, hits) in counts.items()}
         hits, misses = zip(*cells.values(), strict=True)
         if not any(hits):
             return "no_conversions"
         if not any(misses):
             return "all_conversions"
-        return self._unfit(cells) or Binomial(*self._lay_out(cells))
+        return self._unfit(cells) or cells
 
     def _unfit(self, cells: Cells) -> SkipReason | None:
         """Under the flat prior, nothing stops a new arm with an empty cell from running off to infinity."""
-        if self._prior == "flat" and any(0 in cells[arm] for arm in cells if arm not in self._index):
+        if self._prior == "flat" and any(0 in cells[arm][:2] for arm in cells if arm not in self._index):
             return "no_finite_fit"
         return None
 
-    def _decayed(self, decay: float) -> tuple[Gaussians, Array | None]:
+    def _decayed(self, decay: float) -> tuple[Gaussians, Array | float]:
         """The precision moved towards the prior's, and the force with which the prior then pulls the mean."""
         if not decay:
-            return self._beliefs, None
+            return self._beliefs, 0.0
         mean, precision = self._beliefs
         strength = self._strength
         # Decay towards a flat prior would in the end hand half the traffic to an arm that never converts.

@@ -1,4 +1,4 @@
-"""What one batch says about each arm's score z, which is its effect plus the batch's level."""
+"""What batches say about each arm's score z, which is its effect plus the batch's level."""
 
 from typing import NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from orts_worker.bandit.inputs import Array
 
 
 class Likelihood(Protocol):
-    """Its arrays have one row, and an arm that is absent from the batch has zeros in them."""
+    """Its arrays are (1, batches, arms), with zeros for an arm that is absent from a batch."""
 
     def guess(self) -> tuple[Array, Array]:
         """A finite estimate of each score from its own cell, and that estimate's precision."""
@@ -18,7 +18,7 @@ class Likelihood(Protocol):
         """The gradient of the log likelihood, and its curvature negated."""
 
     def log(self, z: Array) -> Array:
-        """The log likelihood of each row of scores, up to a constant."""
+        """The log likelihood of each belief's scores, up to a constant."""
 
 
 class Binomial(NamedTuple):
@@ -39,7 +39,7 @@ class Binomial(NamedTuple):
         return up - down, up * rate + down * complement
 
     def log(self, z: Array) -> Array:
-        return np.asarray((self.hits * log_expit(z) + self.misses * log_expit(-z)).sum(axis=1))
+        return np.asarray((self.hits * log_expit(z) + self.misses * log_expit(-z)).sum(axis=(1, 2)))
 
 
 class QuasiPoisson(NamedTuple):
@@ -50,12 +50,12 @@ class QuasiPoisson(NamedTuple):
 
     def guess(self) -> tuple[Array, Array]:
         present = self.exposures > 0
-        totals = self.totals + 0.01 * min(1.0, float(self.totals.sum()))
-        return np.log(totals / np.where(present, self.exposures, 1)), totals * present
+        totals = self.totals + 0.01 * np.clip(self.totals.sum(axis=2, keepdims=True), 1e-300, 1)
+        return np.log(totals) - np.log(np.where(present, self.exposures, 1)), totals * present
 
     def slopes(self, z: Array) -> tuple[Array, Array]:
         expected = self.exposures * np.exp(np.minimum(z, 200))
         return self.totals - expected, expected
 
     def log(self, z: Array) -> Array:
-        return np.asarray((self.totals * z - self.slopes(z)[1]).sum(axis=1))
+        return np.asarray((self.totals * z - self.slopes(z)[1]).sum(axis=(1, 2)))

@@ -1,8 +1,9 @@
 """Odds-Ratio Thompson Sampling (Kim and Kim, 2020, arXiv:2003.01905)."""
 
-from orts_worker.bandit.gaussian import Gaussians, balanced, level_free
-from orts_worker.bandit.inputs import Batch, Decay, WarmStart, read_counts
-from orts_worker.bandit.laplace import DEFAULT_PRIOR, Prior, log_odds_of
+from orts_worker.bandit.gaussian import Gaussians, balanced
+from orts_worker.bandit.inputs import Array, Batch, Decay, WarmStart
+from orts_worker.bandit.laplace import DEFAULT_PRIOR, Cells, Prior, log_odds_of
+from orts_worker.bandit.likelihoods import Binomial, Likelihood
 from orts_worker.bandit.policy import SkipReason, index_of
 from orts_worker.bandit.ratio import RatioPolicy
 
@@ -22,14 +23,13 @@ class OddsRatioTS(RatioPolicy):
         if warm_start:
             mean, weights = log_odds_of(warm_start)
             self._index = index_of(warm_start)
-            self._beliefs = Gaussians(mean, balanced(level_free(weights)))
+            self._beliefs = Gaussians(mean, balanced(-weights[:, :, None] * weights / weights.sum()))
             self._link(warm_start)
         self.decay = decay
 
-    def _learn(self, batch: Batch) -> SkipReason | None:
-        counts = read_counts(batch)
-        likelihood = self._binomial(counts)
-        if isinstance(likelihood, str):
-            return likelihood
-        self._absorb(likelihood, counts)
-        return None
+    def _read(self, batch: Batch) -> Cells | SkipReason:
+        return self._hits_and_misses(batch)
+
+    def _likelihood(self, table: Array, importance: Array | float) -> Likelihood:
+        table = table * importance
+        return Binomial(table[0], table[1])

@@ -1,18 +1,23 @@
 """Policies that remember contrasts alone and give every batch a level of its own."""
 
+import math
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from orts_worker.bandit import auto_decay
 from orts_worker.bandit.fit import fit
-from orts_worker.bandit.gaussian import Gaussians, balanced, invert_about, level_free
-from orts_worker.bandit.inputs import Array, Decay
-from orts_worker.bandit.laplace import DEFAULT_PRIOR, LaplacePolicy, Prior
+from orts_worker.bandit.gaussian import Gaussians, balanced, invert_about
+from orts_worker.bandit.inputs import Array, Batch, Decay
+from orts_worker.bandit.laplace import DEFAULT_PRIOR, Cells, LaplacePolicy, Prior
 from orts_worker.bandit.likelihoods import Likelihood
 from orts_worker.bandit.packing import pack, unpack
+from orts_worker.bandit.policy import SkipReason
+
+PREVIEW_RUNS = 32
 
 
 class RatioPolicy(LaplacePolicy):
@@ -43,18 +48,44 @@ class RatioPolicy(LaplacePolicy):
         covariance = covariance - covariance.mean(axis=0)
         return mean - mean.mean(), covariance - covariance.mean(axis=1, keepdims=True)
 
-    def _absorb(self, likelihood: Likelihood, present: Collection[str]) -> None:
-        if len(self._index) == 1:
-            return
+    def preview(self, batches: Iterable[Batch]) -> Self:
+        """A copy that has also learnt from these batches. Many are fitted jointly, in runs."""
+        ahead, batches = self.copy(), list(batches)
+        length = max(1, math.ceil(len(batches) / PREVIEW_RUNS))
+        for start in range(0, len(batches), length):
+            read = map(ahead._read, batches[start : start + length])
+            if run := [cells for cells in read if not isinstance(cells, str)]:
+                ahead._absorb(run)
+        return ahead
+
+    @abstractmethod
+    def _read(self, batch: Batch) -> Cells | SkipReason: ...
+
+    @abstractmethod
+    def _likelihood(self, table: Array, importance: Array | float) -> Likelihood:
+        """From cells laid out as a table. `importance` is what decay leaves of each batch."""
+
+    def _learn(self, batch: Batch) -> SkipReason | None:
+        cells = self._read(batch)
+        if isinstance(cells, str):
+            return cells
+        self._absorb([cells])
+        return None
+
+    def _absorb(self, run: Sequence[Cells]) -> None:
+        table = self._lay_out(run)
         if self._decay == "auto":
-            (prior, weights), pull = auto_decay.drifted(self._beliefs, self._weights), None
+            likelihood = self._likelihood(table, 1.0)
+            prior, weights = auto_decay.drifted(self._beliefs, self._weights, len(run))
+            fitted = fit(prior, 0.0, likelihood, fresh_levels=True)
+            self._weights = auto_decay.reweighted(weights, prior, fitted, likelihood)
         else:
-            prior, pull = self._decayed(self._decay)
-        fitted = fit(prior, pull, likelihood, fresh_level=True)
-        self._beliefs = Gaussians(fitted.scores, balanced(prior.precision + level_free(fitted.weights)))
-        if self._decay == "auto":
-            self._weights = auto_decay.reweighted(weights, prior, self._beliefs, fitted, likelihood)
-        self._link(present)
+            kept = 1 - self._decay
+            likelihood = self._likelihood(table, kept ** np.arange(len(run), dtype=np.float64)[::-1, None])
+            fitted = fit(*self._decayed(1 - kept ** len(run)), likelihood, fresh_levels=True)
+        self._beliefs = fitted.posterior
+        for cells in run:
+            self._link(cells)
 
     def _link(self, arms: Collection[str]) -> None:
         met = {self._groups.get(arm) for arm in arms}
@@ -88,7 +119,7 @@ class RatioPolicy(LaplacePolicy):
             return
         mean, precision = self._beliefs
         if len(self._weights) > 1 and self._index:
-            ground = self._beliefs.best_known(self._places(self._index))
+            ground = self._beliefs.best_known(self._index.values())
             mean, precision = auto_decay.from_covariance(*self._blended(ground), ground)
         self._beliefs = Gaussians(mean[:1].repeat(len(weights), 0), precision[:1].repeat(len(weights), 0))
         self._weights = weights

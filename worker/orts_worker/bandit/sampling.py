@@ -4,7 +4,9 @@ Both methods take the effects in falling order of mean, the first at 0. They giv
 being the highest, and the expected highest.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from functools import cache
 from typing import TypeAlias
 
@@ -22,9 +24,9 @@ LATTICE_ARMS = 10
 # A Korobov lattice, whose generator did best of 500 by the P2 criterion. Sobol points are no better
 # here, and would cost the 44 MB of scipy.stats.
 LATTICE_POINTS, LATTICE_GENERATOR = 32_749, 13_233
-# The twins stop at the error of this many plain draws, or after that many of their own.
-TARGET_DRAWS = 150_000
-BLOCK = 2_048
+# The twins stop at the error of this many plain draws, or after the most draws of their own.
+TARGET_DRAWS, MOST_DRAWS = 300_000, 131_072
+POOL, BLOCK = 1 << 21, 1 << 18
 
 
 def best_by_lattice(mean: Array, covariance: Array) -> tuple[list[float], float]:
@@ -51,20 +53,20 @@ def best_by_twins(mean: Array, covariance: Array) -> tuple[list[float], float]:
     sd = np.sqrt(covariance.diagonal())
     twin_chances, twin_losses = best_of_normals(mean, sd)
     root, shift, scale = (array.astype(np.float32) for array in (_root(covariance).T, mean, sd))
-    rng = np.random.default_rng(0)
     wins, twin_wins = np.zeros((2, len(mean)))
     draws, disputes, excess = 0, 0, 0.0
-    while draws < TARGET_DRAWS:
-        normals = rng.standard_normal((BLOCK, len(mean)), np.float32)
+    for normals in _blocks_of_normals(len(mean)):
         winners, highest = _winners(normals @ root + shift)
         twin_winners, twin_highest = _winners(normals * scale + shift)
         wins += np.bincount(winners, minlength=len(mean))
         twin_wins += np.bincount(twin_winners, minlength=len(mean))
-        draws += BLOCK
+        draws += len(normals)
         disputes += int(np.count_nonzero(winners != twin_winners))
         excess += highest - twin_highest
         # Squared errors, summed over arms: each dispute moves one win from one arm to another.
-        if 2 * disputes / draws**2 <= (1 - twin_chances @ twin_chances) / TARGET_DRAWS:
+        # A few disputes are assumed, since a short run can miss them by luck.
+        spread = max(1 - float(twin_chances @ twin_chances), 0.01)
+        if draws >= MOST_DRAWS or 2 * (disputes + 3) / draws**2 <= spread / TARGET_DRAWS:
             break
     plain = wins / draws
     if 2 * disputes / draws > 1 - plain @ plain:
@@ -97,9 +99,22 @@ def _root(covariance: Array) -> Array:
     """A matrix that turns independent normals into ones with this covariance."""
     root, failed = lapack.dpotrf(covariance, lower=1)
     if not failed:
-        return root
+        return np.asarray(root)
     values, vectors = np.linalg.eigh(covariance)
     return np.asarray((vectors * np.sqrt(np.abs(values))) @ vectors.T)
+
+
+def _blocks_of_normals(size: int) -> Iterator[Singles]:
+    """Making normals costs more than using them. So each lap of one pool deals them to other arms."""
+    length = BLOCK // size * size
+    for lap in itertools.count():
+        for start in range(lap, POOL - length, length):
+            yield _pool()[start : start + length].reshape(-1, size)
+
+
+@cache
+def _pool() -> Singles:
+    return np.random.default_rng(0).standard_normal(POOL, np.float32)
 
 
 @cache

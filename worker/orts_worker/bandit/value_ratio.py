@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from orts_worker.bandit.inputs import Array, Batch, Decay, read_rewards
-from orts_worker.bandit.laplace import DEFAULT_PRIOR, Prior
-from orts_worker.bandit.likelihoods import QuasiPoisson
+from orts_worker.bandit.laplace import DEFAULT_PRIOR, Cells, Prior
+from orts_worker.bandit.likelihoods import Likelihood, QuasiPoisson
 from orts_worker.bandit.packing import pack, unpack
 from orts_worker.bandit.policy import SkipReason
 from orts_worker.bandit.ratio import RatioPolicy
@@ -19,7 +19,10 @@ UNIT_MEMORY = 50.0
 POOLING = 200.0
 # How much of its own past an arm's dispersion rests on.
 DISPERSION_MEMORY = 20_000.0
+
 LEAST_DISPERSION = 1e-6
+# Smaller totals underflow when squared.
+LEAST_TOTAL = 1e-100
 
 
 class ValueRatioTS(RatioPolicy):
@@ -38,41 +41,37 @@ class ValueRatioTS(RatioPolicy):
         # Each arm's conversions, total and squared deviations, in those units.
         self._sums: Array = np.zeros((3, 0))
 
-    def _learn(self, batch: Batch) -> SkipReason | None:
+    def _read(self, batch: Batch) -> Cells | SkipReason:
         tallies = read_rewards(batch)
         if negative := [arm for arm, tally in tallies.items() if tally.total < 0]:
             raise ValueError(f"arm {negative[0]!r} has a negative total reward, which has no log ratio")
         if not tallies:
             return "no_exposures"
-        exposures, conversions, totals, deviations = np.array(list(tallies.values()), dtype=float).T
-        if not totals.any():
+        exposures, _, total, _ = map(sum, zip(*tallies.values(), strict=True))
+        if total < LEAST_TOTAL:
             return "no_conversions"
-        conversions = np.maximum(conversions, totals > 0)
+        # Deviations from the batch's mean, not the arm's, or a cell with one exposure would show none.
+        mean, bessel = total / exposures, exposures / max(exposures - 1, 1)
+        cells = {
+            arm: (sum_, n, max(conversions, sum_ > 0), (deviations + n * (sum_ / n - mean) ** 2) * bessel)
+            for arm, (n, conversions, sum_, deviations) in tallies.items()
+        }
+        if not self._sums[2].any() and sum(cell[3] for cell in cells.values()) <= 1e-24 * total * mean:
+            return "no_variation"
+        return self._unfit(cells) or cells
+
+    def _likelihood(self, table: Array, importance: Array | float) -> Likelihood:
+        totals, _, conversions, deviations = table.sum(axis=(1, 2))
         unit, memory = self._unit
         evidence = memory + conversions.sum()
         unit = (unit * memory + totals.sum()) / evidence
-        totals = totals / unit
-        # Deviations from the batch's mean, not the arm's, or a cell with one exposure would show none.
-        gaps = totals / exposures - totals.sum() / exposures.sum()
-        deviations = (np.sqrt(deviations) / unit) ** 2 + exposures * gaps**2
-        if not self._sums[2].any() and deviations.sum() <= 1e-24 * totals.sum():
-            return "no_variation"
-        cells = dict(zip(tallies, zip(totals.tolist(), exposures.tolist(), strict=True), strict=True))
-        if reason := self._unfit(cells):
-            return reason
-
-        scaled_totals, scaled_exposures = self._lay_out(cells)
         self._unit = np.array([unit, min(evidence, UNIT_MEMORY)])
-        deviations *= exposures.sum() / max(exposures.sum() - 1, 1)
-        dispersion = self._dispersion(self._places(tallies), np.array([conversions, totals, deviations]))
-        self._absorb(QuasiPoisson(scaled_totals / dispersion, scaled_exposures / dispersion), tallies)
-        return None
+        weight = importance / self._dispersion(np.array([conversions, totals / unit, deviations / unit**2]))
+        return QuasiPoisson(table[0] / unit * weight, table[1] * weight)
 
-    def _dispersion(self, places: list[int], observed: Array) -> Array:
-        """Add a batch to the running sums, and give every arm's variance over its mean."""
-        sums = np.zeros((3, len(self._index)))
-        sums[:, : self._sums.shape[1]] = self._sums
-        sums[:, places] += observed
+    def _dispersion(self, sums: Array) -> Array:
+        """Add to the running sums, and give every arm's variance over its mean."""
+        sums[:, : self._sums.shape[1]] += self._sums
         self._sums = sums * (DISPERSION_MEMORY / np.maximum(sums[0], DISPERSION_MEMORY))
         pooled = sums.sum(axis=1, keepdims=True)
         _, totals, deviations = sums + pooled * (POOLING / pooled[0])
