@@ -51,9 +51,10 @@ def check_arm_counts(counts: ArmCounts) -> None:
     least = max(total - _ROUNDING, 0) ** 2 / counts.conversions * (1 - _RELATIVE_SLACK) - _ROUNDING
     most = (total + _ROUNDING) ** 2 * (1 + _RELATIVE_SLACK) + _ROUNDING
     if not least <= squares <= most:
+        possible = f"from {total**2 / counts.conversions:g} to {total**2:g}"
         raise InvalidInput(
-            f"the value sums are inconsistent: {counts.conversions} conversions with a value_sum of {total:g} "
-            f"have a value_sum_squares from {total**2 / counts.conversions:g} to {total**2:g}, not {squares:g}"
+            f"the value sums are inconsistent: with {counts.conversions} conversions and a value_sum of "
+            f"{total:g}, value_sum_squares is {possible}, not {squares:g}"
         )
 
 

@@ -43,9 +43,7 @@ class Decoder:
         strict = self._mapping.strict
         structs, causes = parse_records(values, self._layout, self._registry)
         records = Records(self._layout, structs, headers if self.needs_headers else None)
-        for envelope in self._mapping.envelopes:
-            for row, cause in records.broken_at(envelope).items():
-                causes.setdefault(row, f"inside {Field(envelope)}, {cause}")
+        causes = records.broken | causes
         readable = np.ones(len(values), bool)
         readable[list(causes)] = False
         if causes and headers and not strict:

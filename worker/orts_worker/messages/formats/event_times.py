@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from numbers import Integral
 from operator import index
 from typing import Any
 
@@ -44,7 +45,7 @@ def parse_time(value: str | float) -> int:
 def parse_times(values: Sequence[object] | NDArray[Any]) -> Integers:
     """Read RFC 3339 and Unix times, in any mix. What is no time becomes `UNREADABLE`."""
     if isinstance(values, np.ndarray) and values.dtype.kind in "if":
-        return _from_numbers(values)
+        return _from_numbers(values.astype(np.float64 if values.dtype.kind == "f" else np.int64, copy=False))
     column: Column = values if isinstance(values, list) else list(values)
     if all_null(column):
         return np.full(len(column), UNREADABLE)
@@ -58,17 +59,21 @@ def parse_times(values: Sequence[object] | NDArray[Any]) -> Integers:
             times[where] = _from_texts(each[where].tolist())
         elif issubclass(kind, float):
             times[where] = _from_numbers(each[where].astype(np.float64))
-        elif issubclass(kind, int):
+        elif kind is not bool and issubclass(kind, Integral):
             times[where] = _from_integers(each[where].tolist())
     return times
 
 
 def _from_integers(integers: list[int]) -> Integers:
+    """Raises TypeError unless every one is an integer."""
     try:
-        numbers = array("q", integers)
+        packed = array("q", integers)
     except OverflowError:
-        numbers = array("q", [min(max(integer, -1), _LARGEST) for integer in map(index, integers)])
-    return _from_numbers(np.frombuffer(numbers, np.int64))
+        packed = array("q", [min(max(integer, -1), _LARGEST) for integer in map(index, integers)])
+    numbers = np.frombuffer(packed, np.int64)
+    if numbers.min() <= 1 and bool in map(type, integers):
+        raise TypeError("true and false are not times")
+    return _from_numbers(numbers)
 
 
 def _from_numbers(numbers: NDArray[Any]) -> Integers:
@@ -85,6 +90,7 @@ def _from_numbers(numbers: NDArray[Any]) -> Integers:
 
 
 def _from_texts(texts: list[str]) -> Integers:
+    """Raises TypeError unless every one is text."""
     times, usual = _from_rfc3339(texts)
     if usual.all():
         return times

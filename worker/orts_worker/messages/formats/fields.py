@@ -32,7 +32,7 @@ _NO_ID = hash_ids([""])[0]
 
 
 class Shared:
-    """What the rules have in common. Rules that name the same id or time have it read once for all of them."""
+    """What the rules have in common. An id or a time that several of them name is read once."""
 
     def __init__(
         self,

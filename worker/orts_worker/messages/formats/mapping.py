@@ -46,6 +46,7 @@ class Test:
 
 # A record matches if it passes every test of any one group.
 Condition = tuple[tuple[Test, ...], ...]
+_ALWAYS: Condition = ((),)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,6 @@ class Rule:
 @dataclass(frozen=True)
 class Mapping:
     strict: bool
-    envelopes: tuple[Keys, ...]
     exclude: Condition
     rules: tuple[Rule, ...]
 
@@ -121,7 +121,12 @@ def _compile(file: _File) -> Mapping:
     )
     if not rules:
         raise InvalidInput(f"nothing is mapped; add `extends`, or one of {', '.join(_KINDS)}")
-    return Mapping(file.strict, envelopes, _condition(file.exclude, envelopes, "exclude"), rules)
+    for rule in [rule for rule in rules if not rule.incidental][:-1]:
+        if rule.when == _ALWAYS:
+            raise InvalidInput(
+                f"{rule.kind}: it needs a `when`, or it takes every record from the other rules"
+            )
+    return Mapping(file.strict, _condition(file.exclude, envelopes, "exclude"), rules)
 
 
 def _rule(kind: str, shared: dict[str, Tree], written: dict[str, Tree], envelopes: tuple[Keys, ...]) -> Rule:
@@ -139,7 +144,7 @@ def _rule(kind: str, shared: dict[str, Tree], written: dict[str, Tree], envelope
             raise InvalidInput(f"{kind}: {name} is missing")
     when = _condition(written.get("when"), envelopes, f"{kind}: when")
     unless = _condition(written.get("unless"), envelopes, f"{kind}: unless")
-    return Rule(kind, when or ((),), unless, fields, incidental=kind == "link" and not when)
+    return Rule(kind, when or _ALWAYS, unless, fields, incidental=kind == "link" and not when)
 
 
 def _source(tree: Tree, envelopes: tuple[Keys, ...], where: str) -> Source:

@@ -1,5 +1,6 @@
 """Parsed records, from which a mapping's sources are read as columns."""
 
+import re
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -27,6 +28,8 @@ from orts_worker.messages.formats.sources import Constant, Field, First, Header,
 
 Headers: TypeAlias = Sequence[Sequence[tuple[str, bytes | None]]]
 
+_OBJECT_START = re.compile(r'\s*\{\s*"')
+
 
 class Records:
     """Each method reads only the rows that it is given, so other traffic costs little. Rows are ascending."""
@@ -35,10 +38,11 @@ class Records:
         self.count = len(structs)
         self._layout = layout
         self._headers = _Objects(list(map(dict, headers))) if headers and any(headers) else None
-        # The objects at each path, or None where no record has one.
-        self._objects: dict[Keys, _Objects | None] = {(): _Objects(structs)}
-        # Why the JSON in a string could not be parsed, by path and row.
-        self._broken: dict[Keys, dict[int, str]] = {}
+        # Why a row's JSON inside a string could not be parsed.
+        self.broken: dict[int, str] = {}
+        # The objects at each path where any record has one.
+        self._objects: dict[Keys, _Objects] = {}
+        self._open((), layout, structs)
 
     def read(self, source: Source, rows: Integers) -> Column:
         """The source's value in each row, with None where it is absent."""
@@ -64,12 +68,8 @@ class Records:
             found[rows] = True
         return found
 
-    def broken_at(self, keys: Keys) -> dict[int, str]:
-        self._objects_at(keys)
-        return self._broken.get(keys, {})
-
     def _field(self, keys: Keys, rows: Integers) -> Column:
-        parents = self._objects_at(keys[:-1])
+        parents = self._objects.get(keys[:-1])
         if parents is None:
             return [None] * len(rows)
         return self._layout.at(keys[:-1]).getters[keys[-1]](parents.at(rows))
@@ -99,11 +99,11 @@ class Records:
         values = map(dict.get, self._headers.at(rows), repeat(name))
         return [value.decode("utf-8", "replace") if value else None for value in values]
 
-    def _objects_at(self, keys: Keys) -> "_Objects | None":
-        if keys not in self._objects:
-            column = self._field(keys, np.arange(self.count))
-            self._objects[keys] = None if all_null(column) else _Objects(self._as_structs(keys, column))
-        return self._objects[keys]
+    def _open(self, keys: Keys, layout: Layout, structs: Column) -> None:
+        self._objects[keys] = _Objects(structs)
+        for key, child in layout.children.items():
+            if not all_null(column := layout.getters[key](structs)):
+                self._open((*keys, key), child, self._as_structs((*keys, key), column))
 
     def _as_structs(self, keys: Keys, column: Column) -> Column:
         layout = self._layout.at(keys)
@@ -127,10 +127,10 @@ class Records:
 
         def recover(place: int) -> Any:
             try:
-                if texts[place].lstrip().startswith("{"):
+                if _OBJECT_START.match(texts[place]):
                     return parse_object(texts[place].encode(), layout)
             except InvalidInput as error:
-                self._broken.setdefault(keys, {})[int(rows[place])] = str(error)
+                self.broken.setdefault(int(rows[place]), f"inside {Field(keys)}, {error}")
             return layout.empty
 
         return attempt(layout.parse, texts, recover)
@@ -161,5 +161,10 @@ def _passes(test: Test, column: Column) -> Mask:
     if test.only_word is not None:
         equal: Mask = objects(column) == objects([test.only_word])
         return equal
-    places, texts = factorize(as_text(column, booleans=True), len(column))
-    return np.fromiter(map(test.passes, texts), bool, len(texts))[places]
+    texts = as_text(column, booleans=True)
+    if test.pattern:
+        places, distinct = factorize(texts, len(texts))
+        return np.fromiter(map(test.passes, distinct), bool, len(distinct))[places]
+    if test.words.isdisjoint(texts):
+        return np.zeros(len(texts), bool)
+    return np.fromiter(map(test.words.__contains__, texts), bool, len(texts))

@@ -1,7 +1,7 @@
 # On PostHog's capture topics the event is JSON inside `data`, and the outer timestamp is the corrected one.
 within: data
-unit: &visitor [.distinct_id, distinct_id, $distinct_id, properties.distinct_id]
-time: [.timestamp, timestamp, .now]
+unit: &visitor [.distinct_id, .$distinct_id, .properties.distinct_id]
+time: [.timestamp, timestamp]
 exposure:
   when: {event: [$feature_flag_called, $experiment_exposure]}
   # A flag that is only on or off, or gave this visitor nothing, showed no arm.
@@ -12,7 +12,7 @@ conversion:
   when: {event: "*"}
   goal: event
   value: [properties.revenue, properties.value]
-  id: [.uuid, uuid]
+  id: .uuid
 link:
   - when: {event: $identify}
     unless: {properties.$anon_distinct_id: ""}
