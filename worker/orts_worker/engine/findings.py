@@ -10,7 +10,7 @@ from orts_worker.bandit.checks.gain import Gain
 from orts_worker.bandit.checks.movement import History
 from orts_worker.bandit.checks.rules import Streaks
 from orts_worker.bandit.checks.sample_ratio import SampleRatio
-from orts_worker.bandit.checks.scales import Scale, reference_level
+from orts_worker.bandit.checks.scales import Scale
 from orts_worker.bandit.checks.stall import StallWatch
 from orts_worker.bandit.checks.waste import Waste
 from orts_worker.bandit.tally import Tally
@@ -77,11 +77,11 @@ class Findings(Struct):
     def measure(self, batch: Batch, before: Effects, after: Effects, reference: str, scale: Scale) -> None:
         """All that sets a fitted batch against the posterior."""
         self.drift.update(batch.arms, before, scale)
-        fit = scale.fit(list(batch.arms.values()), after.of(batch.arms)[0])
+        fit = scale.fit(batch.arms, after)
         if fit is None:
             return
         self.gain.update(batch.arms, fit, batch.served.mean if batch.served else batch.arms, after, scale)
-        level, variance = reference_level(fit, list(batch.arms), reference, after)
+        level, variance = fit.level_of(reference, after)
         self.levels.add(batch.start, level, variance)
         if batch.start == self.last:
             self.level = level if math.isfinite(level) else None

@@ -65,6 +65,10 @@ class Learner:
         return self._ahead is not None
 
     @property
+    def drifting(self) -> bool:
+        return self._findings.drift.verdict == "drifting"
+
+    @property
     def stalled_arms(self) -> list[str]:
         stalled = self._stalls_ahead[0] if self._stalls_ahead else self._findings.stalls.stalled
         return [arm for arm in self._live if arm in stalled]

@@ -10,9 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-
-from orts_worker.bandit.checks.effects import Effects, variance_around
+from orts_worker.bandit.checks.effects import Effects
 from orts_worker.bandit.checks.scales import Scale
 from orts_worker.bandit.tally import Tally
 
@@ -45,16 +43,16 @@ class DriftTest:
         scores = _scores(batch, before, scale)
         if not scores:
             return
-        surprise = 0.0
+        threshold, failed = _THRESHOLD + math.log(len(scores)), False
         for arm, (score, variance) in scores.items():
-            past = self.sums.get(arm) or [(0.0, 0.0)] * len(_MEMORIES)
-            self.sums[arm] = sums = [
-                (keep * total + score, keep * keep * spread + variance)
-                for keep, (total, spread) in zip(_MEMORIES, past, strict=True)
-            ]
-            surprise = max(surprise, *(_bennett(total, spread) for total, spread in sums))
+            sums = self.sums.setdefault(arm, [(0.0, 0.0)] * len(_MEMORIES))
+            for span, keep in enumerate(_MEMORIES):
+                total, spread = sums[span]
+                sums[span] = total, spread = keep * total + score, keep * keep * spread + variance
+                # Bennett's exponent is never above the normal one, which is cheaper.
+                if total * total > 2 * spread * threshold and _bennett(total, spread) > threshold:
+                    failed = True
         self.tested += 1
-        failed = surprise > _THRESHOLD + math.log(len(scores))
         self.lingering = _LINGER if failed else max(0, self.lingering - 1)
 
     def forget(self, arm: str) -> None:
@@ -66,28 +64,22 @@ def _scores(batch: Mapping[str, Tally], before: Effects, scale: Scale) -> dict[s
     arms = [arm for arm in batch if arm in before]
     if len(arms) < 2:
         return {}
-    mean, covariance = before.of(arms)
-    spread = covariance.diagonal()
-    anchor = spread.argmin()
-    known = spread + spread[anchor] - 2 * covariance[anchor] < _VAGUE
-    if not known.all():
-        arms = [arm for arm, keep in zip(arms, known, strict=True) if keep]
-        mean, covariance = before.of(arms)
-    fit = scale.fit([batch[arm] for arm in arms], mean) if len(arms) > 1 else None
+    vagueness = before.variance_around({before.best_known(arms): 1.0})
+    known = {arm: batch[arm] for arm in arms if vagueness[arm] < _VAGUE}
+    fit = scale.fit(known, before) if len(known) > 1 else None
     if fit is None:
         return {}
-    weights = fit.slopes / fit.slopes.sum()
-    # Fitting the level takes up a part of every arm's noise.
-    sampling = (1 - 2 * weights) * fit.noise + weights * weights * np.sum(fit.noise)
-    doubt = fit.slopes * fit.slopes * variance_around(covariance, weights)
+    doubt = before.variance_around(fit.slopes)
+    all_slopes, all_noise = sum(fit.slopes.values()), sum(fit.noise.values())
     scores = {}
-    for arm, residual, noise, unsure in zip(
-        arms, fit.residuals.tolist(), sampling.tolist(), doubt.tolist(), strict=True
-    ):
+    for arm, slope in fit.slopes.items():
+        # Fitting the level takes up a part of every arm's noise.
+        weight = slope / all_slopes
+        noise = (1 - weight) ** 2 * fit.noise[arm] + weight**2 * (all_noise - fit.noise[arm])
         if noise > 0:
             # A batch counts for less while the posterior is too wide to predict it.
-            trust = noise / (noise + unsure) / fit.step
-            scores[arm] = (trust * residual, trust * noise / fit.step)
+            trust = noise / (noise + slope * slope * doubt[arm]) / fit.step
+            scores[arm] = (trust * fit.residuals[arm], trust * noise / fit.step)
     return scores
 
 

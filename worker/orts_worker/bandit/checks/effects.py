@@ -1,12 +1,12 @@
 """A Gaussian belief about arms' effects, as the checks read it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from orts_worker.bandit.inputs import Array
-from orts_worker.bandit.policy import Policy, index_of
+from orts_worker.bandit.policy import Policy
 
 Z95 = 1.959963984540054
 
@@ -15,30 +15,29 @@ class Effects:
     """Log odds, or log mean rewards, up to a common shift: only their differences are ever used."""
 
     def __init__(self, arms: Sequence[str], mean: ArrayLike, covariance: ArrayLike) -> None:
-        self.index = index_of(arms)
-        self.mean: Array = np.asarray(mean, dtype=np.float64)
-        self.covariance: Array = np.asarray(covariance, dtype=np.float64)
+        self.mean: dict[str, float] = dict(zip(arms, np.asarray(mean, dtype=float).tolist(), strict=True))
+        self._covariance: Array = np.asarray(covariance, dtype=float).reshape(len(arms), len(arms))
+        self._variance: dict[str, float] = dict(zip(arms, self._covariance.diagonal().tolist(), strict=True))
 
     @classmethod
     def held_by(cls, policy: Policy) -> "Effects":
         """What an OR-TS policy, for conversions or for values, now believes."""
         arms = policy.arms
-        return cls(arms, *policy.belief(arms)) if arms else cls((), np.zeros(0), np.zeros((0, 0)))
+        return cls(arms, *policy.belief(arms)) if arms else cls((), (), ())
 
     def __contains__(self, arm: str) -> bool:
-        return arm in self.index
+        return arm in self.mean
 
-    def places(self, arms: Iterable[str]) -> NDArray[np.intp]:
-        return np.array([self.index[arm] for arm in arms], dtype=np.intp)
+    def best_known(self, arms: Iterable[str]) -> str:
+        return min(arms, key=self._variance.__getitem__)
 
-    def of(self, arms: Iterable[str]) -> tuple[Array, Array]:
-        """The mean and covariance of some of the arms, in the order given."""
-        rows = self.places(arms)
-        return self.mean[rows], self.covariance.take(rows, 0).take(rows, 1)
-
-
-def variance_around(covariance: Array, weights: Array) -> Array:
-    """The variance of each effect less a weighted mean of them all. The weights sum to 1."""
-    pull = covariance @ weights
-    variance: Array = np.maximum(covariance.diagonal() - 2 * pull + weights @ pull, 0.0)
-    return variance
+    def variance_around(self, weights: Mapping[str, float]) -> dict[str, float]:
+        """The variance of every arm's effect less a mean of some arms' effects, weighted in these ratios."""
+        total = sum(weights.values())
+        vector = np.array([weights.get(arm, 0.0) / total for arm in self.mean])
+        pulls = self._covariance.dot(vector)
+        centre = float(pulls.dot(vector))
+        return {
+            arm: max(variance - 2 * pull + centre, 0.0)
+            for (arm, variance), pull in zip(self._variance.items(), pulls.tolist(), strict=True)
+        }

@@ -9,8 +9,6 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from orts_worker.bandit.checks.effects import Z95, Effects
 from orts_worker.bandit.checks.scales import Fit, Scale
 from orts_worker.bandit.tally import Tally
@@ -37,18 +35,17 @@ class Gain:
             return
         self.batches += 1
         even = sum(exposures.values()) / len(arms)
-        starved = {arm: even - count for arm, count in exposures.items() if count < _STARVED * even}
-        for (arm, tally), noise in zip(batch.items(), fit.noise.tolist(), strict=True):
-            if arm in exposures and arm not in starved:
-                moved = 1 - even / tally.exposures
-                self.estimate += moved * scale.reward(tally)
-                self.sampling_variance += moved * moved * noise
-        if starved:
-            missing = np.array(list(starved.values()))
-            rates = scale.rates(fit.level + after.of(starved)[0])
-            sds = np.sqrt(fit.doubt(list(batch), after, starved))
-            self.estimate -= float(missing @ rates)
-            self.model_sd += float(missing * rates * scale.elasticity(rates) @ sds)
+        doubt: dict[str, float] = {}
+        for arm, count in exposures.items():
+            if count >= _STARVED * even:
+                moved = 1 - even / count
+                self.estimate += moved * scale.reward(batch[arm])
+                self.sampling_variance += moved * moved * fit.noise[arm]
+            else:
+                doubt = doubt or after.variance_around(fit.slopes)
+                rate, growth = scale.rate(fit.level + after.mean[arm])
+                self.estimate -= (even - count) * rate
+                self.model_sd += (even - count) * rate * growth * math.sqrt(doubt[arm])
 
     def interval(self) -> tuple[float, float, float] | None:
         """The estimate and the ends of its 95% interval."""

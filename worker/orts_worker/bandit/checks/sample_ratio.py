@@ -44,13 +44,12 @@ class SampleRatio:
             count = exposures.get(arm, 0)
             most = min(1.0, high.get(arm, 0.0) * (1 + _RELATIVE_SLACK) + _ABSOLUTE_SLACK)
             least = max(0.0, low.get(arm, 0.0) * (1 - _RELATIVE_SLACK) - _ABSOLUTE_SLACK)
-            sums = []
-            for past, (tilt, growth) in zip(
-                self.evidence.get(arm) or [0.0] * len(_TILTS), _TILTS, strict=True
-            ):
-                step = tilt * count - total * math.log1p((most if tilt > 0 else least) * growth)
-                sums.append(min(past + step, threshold + _HEADROOM) if past + step > 0 else 0.0)
-            evidence[arm] = sums
+            evidence[arm] = sums = self.evidence.get(arm) or [0.0] * len(_TILTS)
+            for place, (tilt, growth) in enumerate(_TILTS):
+                weight = (
+                    sums[place] + tilt * count - total * math.log1p((most if tilt > 0 else least) * growth)
+                )
+                sums[place] = min(weight, threshold + _HEADROOM) if weight > 0 else 0.0
         self.evidence = evidence
         self.exposures += total
         self.mismatched = [arm for arm, sums in evidence.items() if max(sums) > threshold]

@@ -1,32 +1,36 @@
-"""The two scales on which effects add to a batch's level: log odds, and the log of the mean reward."""
+"""The two scales on which effects add to a batch's level: log odds, and the log of the mean reward.
+
+These run for every batch, mostly on a few arms, where plain floats are several times quicker than arrays.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-from scipy.special import expit
-
-from orts_worker.bandit.checks.effects import Effects, variance_around
-from orts_worker.bandit.inputs import Array
+from orts_worker.bandit.checks.effects import Effects
 from orts_worker.bandit.tally import Tally
+
+# Beyond this, a rate or its complement would round to 0, or their products overflow.
+_FURTHEST = 200.0
 
 
 class Fit(NamedTuple):
-    """One batch explained by given effects and a level of its own. The arrays have one entry an arm."""
+    """One batch explained by given effects and a level of its own."""
 
     level: float
-    residuals: Array  # Observed less expected reward; they sum to zero.
-    slopes: Array  # How fast the expected reward grows with the effect.
-    noise: Array  # The sampling variance of the observed reward.
+    residuals: dict[str, float]  # Observed less expected reward; they sum to zero.
+    slopes: dict[str, float]  # How fast the expected reward grows with the effect.
+    noise: dict[str, float]  # The sampling variance of the observed reward.
     step: float  # How much one conversion typically adds to the reward.
 
-    def doubt(self, fitted: Sequence[str], effects: Effects, arms: Iterable[str]) -> Array:
-        """The variance of level + effect for some `arms` that comes of not knowing the effects."""
-        weights = np.zeros(len(effects.mean))
-        weights[effects.places(fitted)] = self.slopes / self.slopes.sum()
-        return variance_around(effects.covariance, weights)[effects.places(arms)]
+    def level_of(self, arm: str, effects: Effects) -> tuple[float, float]:
+        """Where all the arms together put one arm in this batch, with its variance. NaNs if unknown."""
+        if arm not in effects:
+            return math.nan, math.nan
+        slope = sum(self.slopes.values())
+        noise = sum(self.noise.values()) / slope / slope
+        return self.level + effects.mean[arm], noise + effects.variance_around(self.slopes)[arm]
 
 
 class Scale(ABC):
@@ -39,15 +43,11 @@ class Scale(ABC):
         """A cell on this scale and its sampling variance, or two NaNs if it gives no estimate."""
 
     @abstractmethod
-    def rates(self, position: Array) -> Array:
-        """The reward per exposure at level + effect."""
+    def rate(self, position: float) -> tuple[float, float]:
+        """The reward per exposure at level + effect, and how fast its log grows there."""
 
     @abstractmethod
-    def elasticity(self, rates: Array) -> Array:
-        """How fast the log of a rate grows with the effect."""
-
-    @abstractmethod
-    def fit(self, tallies: Sequence[Tally], effects: Array) -> Fit | None:
+    def fit(self, batch: Mapping[str, Tally], effects: Effects) -> Fit | None:
         """Find the level at which expected and observed rewards have the same sum, if there is one."""
 
 
@@ -61,38 +61,42 @@ class LogOdds(Scale):
             return math.nan, math.nan
         return math.log(hits / misses), 1 / hits + 1 / misses
 
-    def rates(self, position: Array) -> Array:
-        rates: Array = expit(position)
-        return rates
+    def rate(self, position: float) -> tuple[float, float]:
+        odds = _exp(position)
+        return odds / (1 + odds), 1 / (1 + odds)
 
-    def elasticity(self, rates: Array) -> Array:
-        return 1 - rates
-
-    def fit(self, tallies: Sequence[Tally], effects: Array) -> Fit | None:
-        hits = sum(tally.conversions for tally in tallies)
-        misses = sum(tally.exposures for tally in tallies) - hits
-        if not hits or not misses:
+    def fit(self, batch: Mapping[str, Tally], effects: Effects) -> Fit | None:
+        cells = [(tally.exposures, effects.mean[arm]) for arm, tally in batch.items()]
+        exposures = sum([count for count, _ in cells])
+        hits = sum([tally.conversions for tally in batch.values()])
+        if not 0 < hits < exposures:
             return None
-        exposures = np.array([float(tally.exposures) for tally in tallies])
-        target = math.log(hits / misses)
-        span = effects.tolist()
-        low, high = target - max(span), target - min(span)
-        level = target - float(exposures @ effects) / (hits + misses)
+        level = self._solve(cells, math.log(hits / (exposures - hits)), exposures)
+        residuals, slopes = {}, {}
+        for arm, tally in batch.items():
+            rate, rest = self.rate(level + effects.mean[arm])
+            residuals[arm] = tally.conversions - tally.exposures * rate
+            slopes[arm] = tally.exposures * rate * rest
+        return Fit(level, residuals, slopes, slopes, 1.0)
+
+    def _solve(self, cells: list[tuple[int, float]], pooled: float, exposures: int) -> float:
+        """Bracketed Newton steps on the pooled log odds, which are all but linear in the level."""
+        effects = [effect for _, effect in cells]
+        low, high = pooled - max(effects), pooled - min(effects)
+        level = pooled - sum([count * effect for count, effect in cells]) / exposures
         for _ in range(100):
-            position = effects + level
-            expected, rest = exposures * expit(position), expit(-position)
-            slopes = expected * rest
-            up, down = math.fsum(expected.tolist()), float(exposures @ rest)
-            # Newton's method on the pooled log odds, which are all but linear in the level.
-            error = math.log(up / down) - target
-            if abs(error) < 1e-10:
-                break
-            low, high = (low, level) if error > 0 else (level, high)
-            level -= error / (math.fsum(slopes.tolist()) * (1 / up + 1 / down))
-            if not low < level < high:
-                level = (low + high) / 2
-        observed = np.array([float(tally.conversions) for tally in tallies])
-        return Fit(level, observed - expected, slopes, slopes, 1.0)
+            hits = misses = slope = 0.0
+            for count, effect in cells:
+                rate, rest = self.rate(level + effect)
+                hits += count * rate
+                misses += count * rest
+                slope += count * rate * rest
+            step = (math.log(hits / misses) - pooled) / (slope / hits + slope / misses)
+            if abs(step) < 1e-6:
+                return level - step
+            low, high = (low, level) if step > 0 else (level, high)
+            level = level - step if low < level - step < high else (low + high) / 2
+        return level
 
 
 class LogMean(Scale):
@@ -105,37 +109,29 @@ class LogMean(Scale):
         spread = tally.squared_deviations * tally.exposures / (tally.exposures - 1)
         return math.log(tally.total) - math.log(tally.exposures), spread / tally.total / tally.total
 
-    def rates(self, position: Array) -> Array:
-        return np.exp(position)
+    def rate(self, position: float) -> tuple[float, float]:
+        return _exp(position), 1.0
 
-    def elasticity(self, rates: Array) -> Array:
-        return np.ones_like(rates)
-
-    def fit(self, tallies: Sequence[Tally], effects: Array) -> Fit | None:
-        exposures, _, totals, deviations = np.array(tallies, dtype=np.float64).T
-        total = float(totals.sum())
-        step = float((deviations + totals * totals / exposures).sum()) / total if total > 0 else 0.0
-        if step == 0:
+    def fit(self, batch: Mapping[str, Tally], effects: Effects) -> Fit | None:
+        total = sum([tally.total for tally in batch.values()])
+        if total < _exp(-_FURTHEST):
             return None
-        top = float(effects.max())
-        sizes = exposures * np.exp(effects - top)
-        size = float(sizes.sum())
-        expected = sizes * (total / size)
-        residuals = totals - expected
-        own = deviations + residuals * residuals / exposures
+        sizes = {arm: tally.exposures * _exp(effects.mean[arm]) for arm, tally in batch.items()}
+        size = sum(sizes.values())
+        expected, residuals, own, squares = {}, {}, {}, 0.0
+        for arm, (exposures, _, reward, deviations) in batch.items():
+            expected[arm] = sizes[arm] / size * total
+            residuals[arm] = reward - expected[arm]
+            own[arm] = deviations + residuals[arm] ** 2 / exposures
+            squares += deviations + reward * reward / exposures
+        dispersion = sum(own.values()) / total
         # A thin arm's own spread is usually too small, and so is the pooled one for an arm with a whale.
-        noise = np.maximum(own, expected * (own.sum() / total))
-        return Fit(math.log(total) - math.log(size) - top, residuals, expected, noise, step)
+        noise = {arm: max(spread, expected[arm] * dispersion) for arm, spread in own.items()}
+        return Fit(math.log(total / size), residuals, expected, noise, squares / total)
 
 
-def reference_level(fit: Fit, fitted: Sequence[str], reference: str, effects: Effects) -> tuple[float, float]:
-    """The batch's level as the reference's rate, from all the arms, and its variance. NaNs if unknown."""
-    if reference not in effects:
-        return math.nan, math.nan
-    slope = math.fsum(fit.slopes.tolist())
-    noise = math.fsum(fit.noise.tolist()) / slope / slope
-    level = fit.level + float(effects.mean[effects.index[reference]])
-    return level, noise + float(fit.doubt(fitted, effects, [reference])[0])
+def _exp(position: float) -> float:
+    return math.exp(position if -_FURTHEST < position < _FURTHEST else math.copysign(_FURTHEST, position))
 
 
 LOG_ODDS = LogOdds()

@@ -26,6 +26,7 @@ _MOST_EVIDENCE = 20.0
 class Record(NamedTuple):
     """`par` is what an arm of relative rate 1 would have converted, up to this arm's last conversion."""
 
+    exposures: float = 0.0
     conversions: float = 0.0
     par: float = 0.0
     par_since: float = 0.0
@@ -34,6 +35,14 @@ class Record(NamedTuple):
     @property
     def relative_rate(self) -> float:
         return (self.conversions + 1) / (self.par + 1)
+
+    def plus(self, tally: Tally, level: float) -> "Record":
+        exposures, conversions, par, since, evidence = self
+        # Time spent stalled says nothing of the arm's usual rate.
+        since = tally.exposures * level + (0.0 if evidence > _THRESHOLD else since)
+        if tally.conversions:
+            par, since = par + since, 0.0
+        return Record(exposures + tally.exposures, conversions + tally.conversions, par, since, evidence)
 
 
 @dataclass
@@ -51,24 +60,21 @@ class StallWatch:
             return
         records = {arm: self.records.get(arm) or Record() for arm in batch}
         level = conversions / sum(batch[arm].exposures * old.relative_rate for arm, old in records.items())
-        for arm, (seen, par, since, evidence) in records.items():
-            exposures, hits = batch[arm][:2]
-            since += exposures * level
-            records[arm] = (
-                Record(seen + hits, par + since, 0.0, evidence)
-                if hits
-                else Record(seen, par, since, evidence)
-            )
+        records = {arm: record.plus(batch[arm], level) for arm, record in records.items()}
         sizes = {arm: batch[arm].exposures * record.relative_rate for arm, record in records.items()}
         size = sum(sizes.values())
         all_seen = sum(record.conversions for record in records.values())
-        for arm, (seen, par, since, evidence) in records.items():
-            doubt = math.sqrt(1 / (seen + 1) + 1 / (all_seen - seen + 1))
-            working = sizes[arm] * _WORKING * math.exp(-2 * doubt)
-            others = max(size - sizes[arm], 0.0)
-            evidence += batch[arm].conversions * math.log(_STALLED)
-            evidence += conversions * math.log((others + working) / (others + working * _STALLED))
-            self.records[arm] = Record(seen, par, since, min(max(evidence, 0.0), _MOST_EVIDENCE))
+        for arm, (shown, seen, par, since, evidence) in records.items():
+            exposures, hits = batch[arm][:2]
+            if hits / exposures > _WORKING * seen / shown:
+                # It converts as it always has, however well the others are suddenly doing.
+                evidence = 0.0
+            else:
+                doubt = math.sqrt(1 / (seen + 1) + 1 / (all_seen - seen + 1))
+                working, others = sizes[arm] * _WORKING * math.exp(-2 * doubt), size - sizes[arm]
+                evidence += hits * math.log(_STALLED)
+                evidence += conversions * math.log((others + working) / (others + working * _STALLED))
+            self.records[arm] = Record(shown, seen, par, since, min(max(evidence, 0.0), _MOST_EVIDENCE))
 
     def copy(self) -> "StallWatch":
         return StallWatch(dict(self.records))
