@@ -67,6 +67,7 @@ def _segment(when, unit, experiment, arm):
         "type": "track",
         "event": event,
         "messageId": f"ajs-next-{when}-{unit}-{experiment}",
+        "anonymousId": f"a-{unit}",
         "userId": f"u-{unit}",
         "properties": properties,
         "context": CONTEXT,

@@ -16,6 +16,8 @@ from benchmarks.topics import EventTopic, Namespace, real_servers
 from benchmarks.workload import SHAPES, shaped
 
 OURS = "orts-worker"
+# Faust with its table takes several minutes a run, and the plain dict is the harder test.
+USUAL_PEERS = [name for name in PEERS if name != "faust-table"]
 
 
 @contextmanager
@@ -87,7 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=1_000_000)
     parser.add_argument("--runs", type=int, default=3, help="report the medians of this many")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=USUAL_PEERS)
     parser.add_argument(
         "--peers-python", default=sys.executable, help="one with the `bench` dependency group"
     )
