@@ -58,6 +58,7 @@ def suggested_batch(findings: Findings, definition: Definition, ranking: Ranking
     if (findings.waste.fraction or 0.0) <= _TOLERABLE_WASTE:
         return None
     largest_share = max((chance for chance in ranking.p_best.values() if chance), default=0.5)
+    largest_share = min(largest_share, 1 - definition.least_share * (len(ranking.p_best) - 1))
     needed = findings.waste.length_needed(definition.batch_us, largest_share)
     longer = [name for name, length in _ROUND_LENGTHS.items() if length > definition.batch_us]
     if needed is None or not longer:

@@ -25,8 +25,8 @@ FIXED_FIELDS = ("input", "goal", "policy", "reward", "prior", "warm_start", "cap
 class Rules(Struct, frozen=True, forbid_unknown_fields=True):
     """When to drop an arm and when to stop. They only advise, unless `act` is set."""
 
-    drop_below: Chance = 0.01
-    stop_above: Chance = 0.95
+    drop_below: Chance = 0.001
+    stop_above: Chance = 0.998
     max_loss: Positive = 0.01
     hold: Annotated[int, Meta(ge=1, le=10_000)] = 12
     act: bool = False
@@ -89,6 +89,11 @@ class Definition(Struct, frozen=True, kw_only=True, dict=True, forbid_unknown_fi
     def remember_us(self) -> int:
         return max(90 * DAY, self.open_us) if self.remember is None else parse_duration(self.remember)
 
+    @cached_property
+    def enrolment_us(self) -> tuple[int, int]:
+        """Exposures count from the first time up to the second."""
+        return from_datetime(self.starts or datetime.min), from_datetime(self.ends or datetime.max)
+
     @property
     def least_share(self) -> float:
         return min(0.01, 0.2 / len(self.arms)) if self.floor is None else self.floor
@@ -105,8 +110,8 @@ class Definition(Struct, frozen=True, kw_only=True, dict=True, forbid_unknown_fi
                 raise InvalidInput(f"the alias {alias!r} is also the name of another arm")
 
     def _check_times(self) -> None:
-        if self.batch_us < SECOND or self.batch_us % 1000:
-            raise InvalidInput("batch must be at least 1s, in whole milliseconds")
+        if self.batch_us < SECOND or self.batch_us % SECOND:
+            raise InvalidInput("batch must be at least 1s, in whole seconds")
         parse_duration(self.spread)
         if self.remember_us < self.open_us:
             least = format_duration(self.open_us)

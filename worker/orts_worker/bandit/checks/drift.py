@@ -17,7 +17,7 @@ from orts_worker.bandit.tally import Tally
 # Sums that reach back about 1, 4, 16 and 64 batches.
 _MEMORIES = (0.0, 0.75, 0.9375, 0.984375)
 # Log odds against chance, for one arm. benchmarks/calibration.py measures the false alarms that it gives.
-_THRESHOLD = 9.5
+_THRESHOLD = 9.0
 # Residuals are only linear in effects that are already known to about half a unit.
 _VAGUE = 0.25
 _FIRST_VERDICT = 3
