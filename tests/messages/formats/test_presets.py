@@ -137,3 +137,13 @@ def test_other_cloudevents_need_not_be_json():
 def test_only_a_format_that_reads_headers_asks_for_them():
     assert CLOUDEVENTS.needs_headers
     assert not SEGMENT.needs_headers
+
+
+def test_a_long_run_gives_what_its_records_give_alone():
+    kinds = [binary(structured(message)) for message in (EXPOSURE, CONVERSION, LINK, COUNTS)]
+    kinds += [(b"{", ()), (EXPOSURE | {"arm": "blue"}, ()), (EXPOSURE | {"arm": "red", "unit": ""}, ())]
+    alone = [outcome(body, CLOUDEVENTS, headers=[headers]) for body, headers in kinds]
+    bodies, headers = zip(*kinds * 1_700, strict=True)
+    events = decode(bodies, CLOUDEVENTS, headers=headers)
+    assert by_row(events) == dict(enumerate(alone * 1_700))
+    assert events.exposure_labels == [("button", "green"), ("button", "blue")]

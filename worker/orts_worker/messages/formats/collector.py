@@ -16,12 +16,18 @@ _DTYPES = {"exposure": EXPOSURE, "conversion": CONVERSION, "link": LINK}
 
 
 class Collector:
-    def __init__(self, causes: dict[int, str], goals: Container[str] | None) -> None:
-        self._causes = causes
+    def __init__(self, goals: Container[str] | None) -> None:
+        self._start = 0
+        self._causes: dict[int, str] = {}
         self._goals = goals
         self._tables: dict[str, list[Rows]] = {kind: [] for kind in _DTYPES}
         self._labels: dict[str, list[_Label]] = {"exposure": [], "conversion": []}
         self._counts: list[Counts] = []
+
+    def begin_block(self, start: int, causes: dict[int, str]) -> None:
+        """Rows count from `start` until the next block begins."""
+        self._start = start
+        self._causes |= {start + row: cause for row, cause in causes.items()}
 
     def add(self, rule: Rule, fields: Fields) -> None:
         if rule.kind == "counts":
@@ -29,7 +35,7 @@ class Collector:
         else:
             self._add_table(rule.kind, fields)
         if fields.faults and not rule.incidental:
-            rows = fields.rows[list(fields.faults)].tolist()
+            rows = (self._start + fields.rows[list(fields.faults)]).tolist()
             self._causes.update(zip(rows, fields.faults.values(), strict=True))
 
     def events(self) -> Events:
@@ -48,7 +54,7 @@ class Collector:
 
     def _add_table(self, kind: str, fields: Fields) -> None:
         table = np.empty(len(fields.rows), _DTYPES[kind])
-        table["row"] = fields.rows
+        table["row"] = self._start + fields.rows
         if kind == "exposure":
             table["label"] = self._numbered(kind, *fields.labels("experiment", "arm"))
         if kind == "conversion":
@@ -71,9 +77,9 @@ class Collector:
         times = fields.times(required=True)
         for place, arms in enumerate(fields.column("arms")):
             if place not in fields.faults:
-                row, (experiment,), time = int(fields.rows[place]), labels[places[place]], int(times[place])
+                row, (experiment,) = self._start + int(fields.rows[place]), labels[places[place]]
                 try:
-                    self._counts.append(Counts(row, experiment, time, read_arms(arms)))
+                    self._counts.append(Counts(row, experiment, int(times[place]), read_arms(arms)))
                 except InvalidInput as error:
                     fields.faults[place] = str(error)
 
@@ -87,7 +93,8 @@ class Collector:
         if len(tables) < 2:
             return tables[0] if tables else np.empty(0, _DTYPES[kind])
         table = np.concatenate(tables)
-        return table.take(np.argsort(table["row"], kind="stable"))
+        in_order = (table["row"][1:] >= table["row"][:-1]).all()
+        return table if in_order else table.take(np.argsort(table["row"], kind="stable"))
 
 
 def _without(table: Rows, places: list[int]) -> Rows:

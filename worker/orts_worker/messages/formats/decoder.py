@@ -8,13 +8,16 @@ from orts_worker.messages.events import Events
 from orts_worker.messages.formats import wording
 from orts_worker.messages.formats.collector import Collector
 from orts_worker.messages.formats.columns import Integers, Mask, all_null, is_blank, objects
-from orts_worker.messages.formats.fields import Fields, Shared
+from orts_worker.messages.formats.fields import Fields, Matches, Shared
 from orts_worker.messages.formats.layout import Layout
 from orts_worker.messages.formats.mapping import Mapping, Rule
 from orts_worker.messages.formats.parsing import parse_records
 from orts_worker.messages.formats.records import Headers, Records
 from orts_worker.messages.formats.registry import Registry
 from orts_worker.messages.formats.sources import Field, Header, leaves
+
+# Each column is a pass over the parsed records, at half the speed once they outgrow the processor's cache.
+_BLOCK = 5_000
 
 
 class Decoder:
@@ -40,25 +43,36 @@ class Decoder:
         Given the declared `goals`, a faulty conversion of another goal is other traffic and no rejection,
         unless the format is strict. The only error raised is `RegistryUnavailable`.
         """
-        strict = self._mapping.strict
+        collector = Collector(None if self._mapping.strict else goals)
+        for start in range(0, len(values), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            own_headers = headers[block] if headers and self.needs_headers else None
+            records, matches, causes = self._sort(values[block], own_headers)
+            collector.begin_block(start, causes)
+            shared = Shared(records, matches, timestamps[block], now, self._mapping.strict)
+            for rule, rows in matches:
+                collector.add(rule, Fields(shared, rule, rows))
+        self._registry.forget_unknown()
+        return collector.events()
+
+    def _sort(
+        self, values: Sequence[bytes | None], headers: Headers | None
+    ) -> tuple[Records, Matches, dict[int, str]]:
+        """Parse the records, and sort them into each rule's rows, rejections and other traffic."""
         structs, causes = parse_records(values, self._layout, self._registry)
-        records = Records(self._layout, structs, headers if self.needs_headers else None)
+        records = Records(self._layout, structs, headers)
         causes = records.broken | causes
         readable = np.ones(len(values), bool)
         readable[list(causes)] = False
-        if causes and headers and not strict:
+        matches, unmatched = self._match(records, readable)
+        if self._mapping.strict:
+            causes |= self._explain_unmatched(records, unmatched.nonzero()[0])
+        elif causes and headers:
             for row in self._other_traffic_by_headers(records, ~readable):
                 del causes[row]
-        matches, unmatched = self._match(records, readable)
-        if strict:
-            causes |= self._explain_unmatched(records, unmatched.nonzero()[0])
-        shared = Shared(records, matches, timestamps, now, strict)
-        collector = Collector(causes, None if strict else goals)
-        for rule, rows in matches:
-            collector.add(rule, Fields(shared, rule, rows))
-        return collector.events()
+        return records, matches, causes
 
-    def _match(self, records: Records, readable: Mask) -> tuple[list[tuple[Rule, Integers]], Mask]:
+    def _match(self, records: Records, readable: Mask) -> tuple[Matches, Mask]:
         """The rows of each rule that has any, and the records that no rule is about."""
         wanted = readable & ~records.matching(self._mapping.exclude, readable)
         unmatched = wanted.copy()

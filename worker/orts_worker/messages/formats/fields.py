@@ -28,6 +28,9 @@ from orts_worker.messages.formats.sources import Source
 from orts_worker.messages.limits import MAX_NAME_LENGTH, MAX_VALUE
 from orts_worker.messages.times import HOUR, MILLISECOND
 
+# Each rule's rows.
+Matches = list[tuple[Rule, Integers]]
+
 _NO_ID = hash_ids([""])[0]
 
 
@@ -37,7 +40,7 @@ class Shared:
     def __init__(
         self,
         records: Records,
-        matches: list[tuple[Rule, Integers]],
+        matches: Matches,
         timestamps: Integers,
         now: int,
         strict: bool,

@@ -67,9 +67,11 @@ class Registry:
                 self._readers[number] = _reader(number, schema, self._client)
             else:
                 self._unknown.add(number)
-        # Forgotten only once a run is through, so that a run of many unknown ids gets through.
-        if began - self._unknown_since > _UNKNOWN_SECONDS:
-            self._unknown, self._unknown_since = set(), began
+
+    def forget_unknown(self) -> None:
+        """Call only once a run is through, so that each retry of one with many unknown ids gets further."""
+        if (now := time.monotonic()) - self._unknown_since > _UNKNOWN_SECONDS:
+            self._unknown, self._unknown_since = set(), now
 
     def unframe(self, value: bytes) -> object:
         """JSON as bytes, or a decoded Avro value. A record with no frame is returned as it is."""
