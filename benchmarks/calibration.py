@@ -58,6 +58,7 @@ def still(runs):
         ("identical arms", replace(USUAL, effects=0), {}, 0.5),
         ("300 exposures a batch", replace(USUAL, exposures=300, effects=0.3), {}, 0.5),
         ("values, lognormal with σ 1.2", replace(USUAL, order_sd=1.2), {}, 0.5),
+        ("`decay: 0.1`", USUAL, {"decay": 0.1}, 0.5),
         ("`decay: auto`", USUAL, {"decay": "auto"}, 0.2),
         ("`policy: beta-ts`", USUAL, {"policy": "beta-ts"}, 0.2),
     ):
@@ -80,6 +81,7 @@ def moving(runs):
         ("2% renewed", replace(USUAL, renewal=0.02)),
         ("2% renewed, 100,000 exposures a batch", replace(USUAL, renewal=0.02, exposures=100_000)),
         ("best and worst arm swap at batch 100", replace(USUAL, switch_at=100)),
+        ("the same swap, with values", replace(USUAL, switch_at=100, order_sd=1.2)),
     ):
         results = [adaptive_run(world, {}, seed) for seed in range(max(1, runs // 5))]
         gains = [message.gain.low <= site.gain <= message.gain.high for site, message, _ in results]
@@ -106,13 +108,13 @@ def first_advice(site, candidates):
 def rules(runs):
     candidates = [
         Rules(stop_above=stop, drop_below=drop, hold=hold)
-        for stop, drop in ((0.95, 0.01), (0.99, 0.005), (0.995, 0.001))
+        for stop, drop in ((0.95, 0.01), (0.99, 0.005), (0.998, 0.001))
         for hold in (1, 12, 24)
     ]
     worlds = {"2 identical": (0, 0), "5 identical": (0,) * 5, "one of 3 is 10% better": (0, 0, 0.1)}
     results = []
     for effects in worlds.values():
-        sites = [Site(replace(USUAL, arms=len(effects)), seed) for seed in range(max(1, runs // 2))]
+        sites = [Site(replace(USUAL, arms=len(effects)), seed) for seed in range(runs)]
         for site in sites:
             site.effects = np.array(effects)
         results.append([first_advice(site, candidates) for site in sites])
@@ -208,11 +210,26 @@ def speed(_):
         row(arms, *costs, f"{len(learner.dump()) / 1000:.0f} kB")
 
 
+def churn(_):
+    header("40 arms replaced daily: day", "time a batch", "stored size")
+    site = Site(replace(USUAL, arms=40), 0)
+    learner = site.learner()
+    for day in range(1, 366):
+        start = time.process_time()
+        site.replace_arms(learner, 24)
+        if day in (10, 100, 365):
+            row(
+                day,
+                f"{(time.process_time() - start) / 24 * 1000:.1f} ms",
+                f"{len(learner.dump()) / 1000:.0f} kB",
+            )
+
+
 def main():
-    sections = {section.__name__: section for section in (still, moving, rules, sample_ratio, stall, speed)}
+    sections = {each.__name__: each for each in (still, moving, rules, sample_ratio, stall, speed, churn)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; all by default")
-    parser.add_argument("--runs", type=int, default=1000, help="runs of the usual world; others get fewer")
+    parser.add_argument("--runs", type=int, default=500, help="runs of the usual world; others get fewer")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"there is no section {unknown.pop()!r}")

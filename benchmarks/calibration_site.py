@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import numpy as np
+from msgspec import structs
 from scipy.special import expit, logit
 
 from orts_worker.bandit import Tally
@@ -66,6 +67,15 @@ class Site:
             if batch.arms:
                 learner.learn(batch)
                 yield batch
+
+    def replace_arms(self, learner, hours):
+        """Run a new set of arms for a while, and then fold the old ones out."""
+        old, self.arms = self.arms, tuple(f"arm-{self.hour:05}-{number}" for number in range(len(self.arms)))
+        learner.redefine(structs.replace(learner.definition, arms=self.arms))
+        learner.set_live(self.arms)
+        list(self.run(learner, hours))
+        for arm in old:
+            learner.forget(arm)
 
     def lifts(self):
         """What each arm would have earned with all the traffic, relative to the first."""

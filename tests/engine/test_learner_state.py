@@ -85,13 +85,8 @@ def test_any_life(options, steps):
 def test_arms_replaced_daily_leave_nothing_behind():
     site, sizes = Site(World(arms=6), seed=0), []
     learner = site.learner()
-    for day in range(10, 70):
-        old, site.arms = site.arms, tuple(f"headline-{day}-{number}" for number in range(6))
-        learner.redefine(replace(learner.definition, arms=site.arms))
-        learner.set_live(site.arms)
-        list(site.run(learner, 4))
-        for arm in old:
-            learner.forget(arm)
+    for _ in range(60):
+        site.replace_arms(learner, hours=4)
         sizes.append(len(learner.dump()))
         assert set(described(learner).arms) == set(site.arms)
     assert max(sizes) < 1.1 * min(sizes)
