@@ -1,0 +1,43 @@
+"""Published data sets, where they are at hand, against answers worked out without this project."""
+
+import statistics
+from pathlib import Path
+
+import pytest
+
+DATA = Path(__file__).parents[3] / "shared" / "data"
+pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are absent")
+
+
+def test_asos_counts(replay):
+    result = replay(DATA / "asos" / "counts.csv")
+    arms = [arm for allocation in result.allocations.values() for arm in allocation["arms"].values()]
+    assert len(result.allocations) == 78
+    assert "058875" in result.allocations
+    assert sum(arm["exposures"] for arm in arms) == 1_644_055_063
+    assert sum(arm["conversions"] for arm in arms) == 133_944_303
+    ratios = [ratio for arm in arms if (ratio := arm["level_contrast_ratio"])]
+    assert 10 < statistics.median(ratios) < 30
+    assert result.allocations["058875"]["arms"]["variant_1"]["level_contrast_ratio"] == pytest.approx(
+        67.4, abs=0.05
+    )
+
+
+def test_asos_running_totals(replay):
+    assert "Left out 413 rows" in replay(DATA / "asos" / "cumulative.csv", "--cumulative").told
+
+
+def test_open_bandit(replay):
+    result = replay(DATA / "open-bandit" / "random_men.csv", "--batch", "1d")
+    exposures, clicks = zip(*result.counts.values(), strict=True)
+    assert (len(exposures), sum(exposures), sum(clicks), clicks.count(0)) == (34, 10_000, 46, 9)
+    assert result.only["batches"]["fitted"] == 7
+
+
+def test_optimizely(replay):
+    result = replay(*sorted((DATA / "optimizely").glob("*.parquet")))
+    assert result.counts == {
+        "18802093142": (3304, 163),
+        "18817551468": (3329, 223),
+        "18818611832": (3367, 169),
+    }

@@ -1,0 +1,225 @@
+"""The commands that work on files. They import what they need when they run, so that --help is quick."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from orts_worker.cli.options import with_settings
+from orts_worker.cli.session import Key, in_deployment, tell
+from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.stream.settings import Settings
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from orts_worker.offline.findings import Findings
+    from orts_worker.stream.control import Control
+
+_READING = "Reading the files"
+Files = Annotated[list[Path], Argument(help="CSV, TSV, JSON Lines, Parquet or xlsx.", metavar="FILE...")]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        "--column",
+        metavar="NAME=HEADER",
+        help="Say which column is the experiment, arm, unit, time, type, goal, value, exposures or "
+        "conversions. Repeatable. NAME= says that none is.",
+        rich_help_panel=_READING,
+    ),
+]
+Cumulative = Annotated[
+    bool, Option("--cumulative", help="The counts are running totals.", rich_help_panel=_READING)
+]
+Experiment = Annotated[
+    str | None,
+    Option(metavar="KEY", help="The experiment of files that name none.", rich_help_panel=_READING),
+]
+Exposure = Annotated[
+    str | None,
+    Option(metavar="ACTION", help="The action in a log that is the exposure.", rich_help_panel=_READING),
+]
+DayFirst = Annotated[
+    bool | None,
+    Option("--day-first/--month-first", help="How to read a date like 01/02/2027.", rich_help_panel=_READING),
+]
+SkipUnreadable = Annotated[
+    bool,
+    Option(
+        "--skip-unreadable", help="Report unreadable rows and go on without them.", rich_help_panel=_READING
+    ),
+]
+
+
+def replay(
+    files: Files,
+    experiments: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The experiments. Without it they are inferred from the files."),
+    ] = None,
+    batch: Annotated[
+        str | None, Option(metavar="DURATION", help="The length of a batch, such as 1d.")
+    ] = None,
+    window: Annotated[
+        str | None, Option(metavar="DURATION", help="How long after exposure a conversion counts.")
+    ] = None,
+    goal: Annotated[str | None, Option(metavar="NAME", help="The conversion that counts.")] = None,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write a page for an analyst.")
+    ] = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print each experiment's last allocation message.")
+    ] = False,
+    columns: Columns = None,
+    cumulative: Cumulative = False,
+    experiment: Experiment = None,
+    exposure: Exposure = None,
+    day_first: DayFirst = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Run the engine over files, with no servers.
+
+    \b
+    Examples:
+      orts-worker replay counts.csv --report report.html
+      orts-worker replay exposures.parquet orders.csv --window 7d
+      orts-worker replay players.xlsx --column conversions=retained --json
+    """
+    _require_extra("polars", "jinja2")
+    from orts_worker.cli.status import print_allocations
+    from orts_worker.messages.experiments_file import load_experiments
+    from orts_worker.offline.inference import Overrides
+    from orts_worker.offline.reading.headers import parse_columns
+    from orts_worker.offline.reading.options import ReadOptions
+    from orts_worker.offline.replay import replay_files
+
+    if report:
+        _check_report_path(report)
+    overrides = Overrides(batch, window, goal)
+    declared = None if experiments is None else load_experiments(experiments)
+    options = ReadOptions(
+        parse_columns(columns or ()), cumulative, experiment, exposure, day_first, skip_unreadable
+    )
+    with _told() as (findings, progress):
+        result = replay_files(files, declared, options, overrides, findings, progress)
+    print_allocations(list(result.allocations.values()), as_json)
+    if report:
+        from orts_worker.offline.report.page import render
+
+        report.write_bytes(render(result.subjects(), findings.sentences()))
+        tell(f"Wrote {report}.")
+
+
+@with_settings
+def send(
+    settings: Settings,
+    files: Files,
+    goal: Annotated[
+        str | None, Option(metavar="NAME", help="The goal of conversions that name none.")
+    ] = None,
+    columns: Columns = None,
+    cumulative: Cumulative = False,
+    experiment: Experiment = None,
+    exposure: Exposure = None,
+    day_first: DayFirst = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Produce the events in files, in time order, unless their batches have closed.
+
+    \b
+    Examples:
+      orts-worker send events.jsonl
+      orts-worker send exposures.parquet orders.csv --experiment checkout-button
+    """
+    _require_extra("polars")
+    import asyncio
+
+    from orts_worker.offline.findings import counted
+    from orts_worker.offline.reading.files import read_files
+    from orts_worker.offline.reading.headers import parse_columns
+    from orts_worker.offline.reading.options import ReadOptions
+    from orts_worker.offline.send import send_recording
+
+    named = parse_columns(columns or ())
+    options = ReadOptions(named, cumulative, experiment, exposure, day_first, skip_unreadable, keep_ids=True)
+
+    async def read_and_send(control: "Control") -> None:
+        with _told() as (findings, progress):
+            # In a thread, so that the connections stay alive through a long read.
+            recording = await asyncio.to_thread(
+                read_files, files, options.among(control.declared), findings, progress
+            )
+            topic = await send_recording(control, recording, goal, findings, progress)
+        print(f"Sent {counted(len(recording), 'event')} to {topic}.")
+
+    in_deployment(settings, read_and_send)
+
+
+@with_settings
+def report(
+    settings: Settings,
+    key: Key,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE.html", help="Instead of standard output.")
+    ] = None,
+) -> None:
+    """Write one HTML page about an experiment, to show an analyst.
+
+    Example: orts-worker report checkout-button -o report.html
+    """
+    _require_extra("polars", "jinja2")
+    from orts_worker.offline.report.page import render
+    from orts_worker.offline.report.subject import Subject
+
+    if output:
+        _check_report_path(output)
+    elif sys.stdout.isatty():
+        raise InvalidInput("a report is a web page; redirect it, or give --output FILE.html")
+
+    async def gather(control: "Control") -> Subject:
+        definition = control.declaration(key).definition
+        if not (allocations := await control.allocations([key])):
+            raise Failure(f"no worker has taken up {key!r} yet; start one with `orts-worker run`")
+        return Subject(definition, allocations[key], await control.closed_batches(key), live=True)
+
+    page = render([in_deployment(settings, gather)])
+    if output:
+        output.write_bytes(page)
+    else:
+        sys.stdout.buffer.write(page)
+
+
+def _require_extra(*modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise Failure("this command needs the files extra: pip install 'orts-worker[files]'")
+
+
+def _check_report_path(path: Path) -> None:
+    """In `replay --report a.csv b.csv` the page would replace the data."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InvalidInput(f"the report is a web page, so its name must end in .html, unlike {path}")
+    if not path.parent.is_dir():
+        raise InvalidInput(f"there is no folder {path.parent} to write the report in")
+
+
+@contextmanager
+def _told() -> Iterator[tuple["Findings", "Progress"]]:
+    """Show progress, and then what was found. After an error that too helps to explain it."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from orts_worker.offline.findings import Findings
+
+    findings = Findings()
+    try:
+        with Progress(
+            console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+        ) as progress:
+            yield findings, progress
+    finally:
+        for sentence in findings.sentences():
+            tell(sentence)

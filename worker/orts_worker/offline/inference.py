@@ -1,0 +1,176 @@
+"""The experiments of a replay: those declared, or else what the files suggest."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+from msgspec.structs import replace
+
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.limits import MAX_ARMS, MAX_EXPERIMENTS
+from orts_worker.messages.times import DAY, HOUR, format_duration
+from orts_worker.offline.findings import Findings, counted, listed
+from orts_worker.offline.reading.gather import usual_batch
+from orts_worker.offline.reading.headers import plain
+from orts_worker.offline.recording import UNNAMED_GOAL, Recording
+
+_EXPERIMENTS_TOLD = 5
+_CONTROL = re.compile(r"(?i)(?<![a-z])(control|ctrl|baseline|original)(?![a-z])")
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Settings from the command line, which beat both the experiments file and the inference."""
+
+    batch: str | None = None
+    window: str | None = None
+    goal: str | None = None
+
+    def __post_init__(self) -> None:
+        # Fail before the files are read.
+        self.apply(Definition(arms=("any",), input="counts"))
+
+    def apply(self, definition: Definition) -> Definition:
+        changes = {name: value for name, value in vars(self).items() if value is not None}
+        if definition.input == "counts":
+            changes.pop("goal", None)
+        return replace(definition, **changes)
+
+
+def infer_experiments(
+    recording: Recording, overrides: Overrides, findings: Findings
+) -> dict[str, Definition]:
+    arms = recording.arms()
+    if len(arms) > MAX_EXPERIMENTS:
+        raise InvalidInput(f"{len(arms):,} experiments are more than the limit of {MAX_EXPERIMENTS:,}")
+    counted_upstream = _counted_upstream(recording)
+    batch = format_duration(usual_batch(recording.exposures["time"]))
+    goals = _goals_by_experiment(recording)
+    _note_lookalikes("experiments", arms, findings)
+    definitions = {}
+    for key in _in_natural_order(arms):
+        if len(arms[key]) > MAX_ARMS:
+            raise InvalidInput(
+                f"{key!r} would have {len(arms[key]):,} arms, and the limit is {MAX_ARMS:,}; "
+                "name the right column with --column arm=HEADER"
+            )
+        _note_lookalikes("arms", arms[key], findings)
+        settings = counted_upstream.get(key) or {
+            "batch": batch,
+            "goal": _goal(goals[""] + goals[key], overrides, findings),
+        }
+        definitions[key] = overrides.apply(Definition(arms=_reference_first(arms[key]), **settings))
+    _tell(definitions, findings)
+    return definitions
+
+
+def select_experiments(
+    declared: Mapping[str, Definition], recording: Recording, overrides: Overrides, findings: Findings
+) -> dict[str, Definition]:
+    """The declared experiments that the files have rows for, each with the input that the files give it."""
+    present, counted_upstream = recording.arms(), _counted_upstream(recording)
+    declared_among(present, declared, findings)
+    if absent := [key for key in declared if key not in present]:
+        findings.note(f"The files have no rows for {listed(absent)}.")
+    definitions = {}
+    for key, definition in declared.items():
+        if key in counted_upstream:
+            definitions[key] = overrides.apply(replace(definition, input="counts", cap=None))
+        elif key in present:
+            goal = definition.goal or UNNAMED_GOAL
+            definitions[key] = overrides.apply(replace(definition, input="events", goal=goal))
+    return definitions
+
+
+def declared_among(present: Collection[str], declared: Collection[str], findings: Findings) -> list[str]:
+    known = [key for key in present if key in declared]
+    if not known:
+        raise InvalidInput(
+            f"the files have rows for {listed(list(present))}, but the experiments are {listed(list(declared))} "
+            "(--experiment names that of files without an experiment column)"
+        )
+    if others := [key for key in present if key not in declared]:
+        findings.note(f"The rows of {listed(others)} do not count: no such experiment is declared.")
+    return known
+
+
+def _counted_upstream(recording: Recording) -> dict[str, dict[str, Any]]:
+    """The settings of each experiment that comes as counts."""
+    times: dict[str, list[int]] = defaultdict(list)
+    valued: dict[str, list[bool]] = defaultdict(list)
+    for batch in recording.counts:
+        times[batch.experiment].append(batch.time)
+        valued[batch.experiment] += [
+            sums.value_sum is not None for sums in batch.arms.values() if sums.conversions
+        ]
+    if both := [key for key, _ in recording.exposure_labels if key in times]:
+        raise InvalidInput(f"{both[0]!r} comes both as events and as counts; replay one of them")
+    return {
+        key: {
+            "input": "counts",
+            "batch": format_duration(DAY if all(time % DAY == 0 for time in times[key]) else HOUR),
+            "reward": "value" if valued[key] and all(valued[key]) else "conversion",
+        }
+        for key in times
+    }
+
+
+def _goals_by_experiment(recording: Recording) -> dict[str, Counter[str]]:
+    goals: dict[str, Counter[str]] = defaultdict(Counter)
+    for label, number in recording.conversions.group_by("label").agg(pl.len()).rows():
+        goal, experiment = recording.conversion_labels[label]
+        if goal:
+            goals[experiment][goal] += number
+    return goals
+
+
+def _goal(goals: Counter[str], overrides: Overrides, findings: Findings) -> str:
+    commonest = sorted(goals, key=lambda goal: (-goals[goal], goal))
+    if len(commonest) > 1 and overrides.goal is None:
+        findings.note(f"Took the commonest of the goals {listed(commonest)}. Choose another with --goal.")
+    return commonest[0] if commonest else UNNAMED_GOAL
+
+
+def _in_natural_order(names: Iterable[str]) -> list[str]:
+    """The order of the rows must not matter, and arm 2 comes before arm 10."""
+    return sorted(
+        names, key=lambda name: (re.sub("[0-9]+", lambda digits: digits[0].zfill(24), name.casefold()), name)
+    )
+
+
+def _reference_first(arms: Iterable[str]) -> tuple[str, ...]:
+    return tuple(
+        sorted(_in_natural_order(arms), key=lambda arm: (plain(arm) != "control", not _CONTROL.search(arm)))
+    )
+
+
+def _note_lookalikes(what: str, names: Iterable[str], findings: Findings) -> None:
+    spellings = defaultdict(list)
+    for name in _in_natural_order(names):
+        spellings[name.casefold().strip(" .")].append(name)
+    for alike in spellings.values():
+        if len(alike) > 1:
+            findings.note(f"{listed(alike)} are spelled differently, so they are different {what}.")
+
+
+def _tell(definitions: Mapping[str, Definition], findings: Findings) -> None:
+    findings.note(
+        f"With no experiments file, assumed {counted(len(definitions), 'experiment')} with the default settings."
+    )
+    for key, definition in list(definitions.items())[:_EXPERIMENTS_TOLD]:
+        rules = (
+            f"each period is a batch and the reward is the {definition.reward}"
+            if definition.input == "counts"
+            else f"the goal is {definition.goal!r}, a batch {definition.batch} and the window {definition.window}"
+        )
+        findings.note(
+            f"{key!r}: {counted(len(definition.arms), 'arm')}, reference {definition.arms[0]!r}; {rules}."
+        )
+    if len(definitions) > _EXPERIMENTS_TOLD:
+        findings.note(
+            "Likewise the rest: the reference is the arm called control, or else the first by name."
+        )

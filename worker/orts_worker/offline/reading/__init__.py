@@ -1,0 +1,1 @@
+"""From users' files to one recording of events and counts."""

@@ -1,0 +1,115 @@
+"""The work that is done for every row of a file, a chunk at a time."""
+
+import unicodedata
+from typing import NamedTuple
+
+import polars as pl
+
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.offline.findings import Findings
+from orts_worker.offline.reading.moments import quick_times
+from orts_worker.offline.reading.tables import OVERFLOW, Table
+
+_IDS = ("unit", "other", "id")
+COUNTS = ("exposures", "conversions")
+NUMBERS = (*COUNTS, "value", "value_sum", "value_sum_squares")
+
+
+class Names(NamedTuple):
+    """The names on a row. An empty cell, or a column that is not there, is ""."""
+
+    experiment: str = ""
+    arm: str = ""
+    type: str = ""
+    goal: str = ""
+
+
+class ChunkReader:
+    """What it cannot read quickly stays as text until the file's end."""
+
+    def __init__(
+        self, table: Table, columns: dict[str, str], first_row: int, keep_ids: bool, findings: Findings
+    ) -> None:
+        self.names: list[Names] = []
+        self._labels: dict[int, int] = {}
+        self._table = table
+        self._columns = columns
+        self._row = (pl.col("line").cast(pl.Int64) + first_row).alias("row")
+        self._keep_ids = keep_ids
+        self._findings = findings
+        self._named = [role for role in Names._fields if role in columns]
+
+    def read(self, chunk: pl.DataFrame) -> pl.DataFrame:
+        if OVERFLOW in chunk and chunk[OVERFLOW].null_count() < len(chunk):
+            long = pl.col(OVERFLOW).str.contains(r"\S").fill_null(False)
+            cause = "more cells than the header has (a separator inside a cell needs quotes around the cell)"
+            self._findings.unreadable(chunk.filter(long).select(self._row)["row"].to_list(), cause)
+            chunk = chunk.filter(~long)
+        cells = chunk.select(self._row, *(self._cell(chunk, role) for role in self._columns))
+        if "date" in cells:
+            cells = cells.with_columns(time=_date_with_time()).drop("date")
+        cells = self._without_blanks(cells)
+        typed = [
+            pl.sum_horizontal(
+                pl.lit(0, pl.UInt64),
+                *(pl.col(role).hash(seed) * (2 * seed + 1) for seed, role in enumerate(self._named)),
+            ).alias("label"),
+            *(self._id(role) for role in _IDS if role in cells),
+        ]
+        if "time" in cells:
+            typed += [quick_times(cells["time"]).alias("time"), pl.col("time").alias("time_text")]
+        cells = cells.lazy().with_columns(typed).collect()
+        if "time" in cells:
+            unread = pl.when(pl.col("time").is_null()).then(pl.col("time_text")).cast(pl.String)
+            any_unread = cells["time"].null_count() > cells["time_text"].null_count()
+            cells = cells.with_columns(time_text=unread) if any_unread else cells.drop("time_text")
+        return self._labelled(cells).drop(self._named)
+
+    def _cell(self, chunk: pl.DataFrame, role: str) -> pl.Expr:
+        cell = pl.col(self._columns[role]).alias(role)
+        kind = chunk.schema[self._columns[role]]
+        if kind.is_nested():
+            header = self._table.headers[int(self._columns[role])]
+            raise InvalidInput(
+                f"{self._table.path}: the column {header!r} is nested, so it cannot be the {role}"
+            )
+        if role in NUMBERS or role == "time":
+            return cell if kind.is_numeric() or kind.is_temporal() else cell.cast(pl.String)
+        # pandas turns whole ids into floats when one is missing.
+        return (
+            cell.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+            if kind.is_float()
+            else cell.cast(pl.String)
+        )
+
+    def _id(self, role: str) -> pl.Expr:
+        text = pl.col(role).str.strip_chars() if self._table.padded else pl.col(role)
+        return pl.when(text != "").then(text if self._keep_ids else text.hash())
+
+    def _without_blanks(self, cells: pl.DataFrame) -> pl.DataFrame:
+        """Drop the rows that are empty wherever we look."""
+        # A line of spaces has one cell. Looking into the cells is slow, so first see whether there is any need.
+        if not self._table.padded or sum(not column.has_nulls() for column in cells.drop("row")) > 1:
+            return cells
+        return cells.filter(pl.any_horizontal(pl.exclude("row").str.contains(r"\S").fill_null(False)))
+
+    def _labelled(self, cells: pl.DataFrame) -> pl.DataFrame:
+        if not self._labels.keys() >= set(cells["label"].unique()):
+            for key, *texts in (
+                cells.select("label", *self._named).unique("label", maintain_order=True).rows()
+            ):
+                if key not in self._labels:
+                    self._labels[key] = len(self.names)
+                    self.names.append(Names(**dict(zip(self._named, map(self._name, texts), strict=True))))
+        return cells.with_columns(pl.col("label").replace_strict(self._labels, return_dtype=pl.UInt32))
+
+    def _name(self, text: str | None) -> str:
+        return unicodedata.normalize("NFC", text.strip()) if text and self._table.padded else text or ""
+
+
+def _date_with_time() -> pl.Expr:
+    """Of a date column and a time column, join the two, or take the one that tells the moment."""
+    date, time = pl.col("date").cast(pl.String), pl.col("time").cast(pl.String)
+    clock = time.str.contains(r"^\s*\d{1,2}:\d\d")
+    joined = date.str.strip_chars().str.strip_suffix(" 00:00:00") + " " + time.str.strip_chars()
+    return pl.when(clock).then(joined).when(time.str.len_bytes() >= 10).then(time).otherwise(date)

@@ -1,0 +1,107 @@
+"""The geometry of a chart over time. The template turns it into SVG."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from orts_worker.bandit.inputs import Array
+from orts_worker.messages.times import DAY, HOUR, MINUTE, SECOND, to_datetime
+from orts_worker.offline.reading.moments import ORIGIN, Clock
+
+_TIME_STEPS = (
+    *(count * unit for unit in (SECOND, MINUTE) for count in (1, 5, 15, 30)),
+    *(count * HOUR for count in (1, 3, 6, 12)),
+    *(count * DAY for count in (1, 2, 7, 14, 28, 56, 91, 182, 365, 1826)),
+)
+
+
+class Mark(NamedTuple):
+    # A class of the style sheet.
+    kind: str
+    colour: str
+    path: str
+    title: str = ""
+
+
+def round_ticks(low: float, high: float, most: int) -> list[float]:
+    least = (high - low) / most
+    power = 10 ** math.floor(math.log10(least))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+    return [step * count for count in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]
+
+
+@dataclass
+class Plot:
+    width: int
+    height: int
+    times: tuple[float, float]
+    values: tuple[float, float]
+    clock: Clock
+    spell: Callable[[float], str]
+    marks: list[Mark] = field(default_factory=list)
+    left = 52
+    top = 8
+
+    @property
+    def right(self) -> int:
+        return self.width - 22
+
+    @property
+    def bottom(self) -> int:
+        return self.height - 24
+
+    def area(self, kind: str, colour: str, times: Array, low: Array, high: Array, title: str = "") -> None:
+        shapes = (
+            f"M{self._points(times[run], high[run])} {self._points(times[run][::-1], low[run][::-1])}Z"
+            for run in _runs(low + high)
+        )
+        self.marks.append(Mark(kind, colour, "".join(shapes), title))
+
+    def line(self, kind: str, colour: str, times: Array, values: Array, title: str = "") -> None:
+        # With round caps, the step of no length draws a lone point.
+        shapes = (f"M{self._points(times[run], values[run])}h0" for run in _runs(values))
+        self.marks.append(Mark(kind, colour, "".join(shapes), title))
+
+    def value_ticks(self) -> list[tuple[float, str]]:
+        ticks = round_ticks(*self.values, 6)
+        return list(zip(self._y(np.array(ticks)).tolist(), map(self.spell, ticks), strict=True))
+
+    def time_ticks(self) -> list[tuple[float, str]]:
+        (first, last), most = self.times, self.width // 90
+        if self.clock == "none":
+            return []
+        if self.clock == "numbered":
+            periods = round_ticks((first - ORIGIN) / DAY, (last - ORIGIN) / DAY, most)
+            ticks = {ORIGIN + period * DAY: f"{period:g}" for period in periods if period == int(period)}
+        else:
+            step = next(
+                (step for step in _TIME_STEPS if step * most >= last - first), int(last - first) // most
+            )
+            times = range(math.ceil(first / step) * step, int(last) + 1, step)
+            ticks = {time: _spell_time(time, step) for time in times}
+        return list(zip(self._x(np.array(list(ticks))).tolist(), ticks.values(), strict=True))
+
+    def _points(self, times: Array, values: Array) -> str:
+        return " ".join(f"{x:g},{y:g}" for x, y in zip(self._x(times), self._y(values), strict=True))
+
+    def _x(self, times: Array) -> Array:
+        return np.interp(times, self.times, (self.left, self.right)).round(1)
+
+    def _y(self, values: Array) -> Array:
+        return np.interp(values, self.values, (self.bottom, self.top)).round(1)
+
+
+def _runs(values: Array) -> Iterable[slice]:
+    """The stretches between gaps."""
+    edges = np.flatnonzero(np.diff(np.isfinite(values), prepend=False, append=False))
+    return map(slice, edges[::2], edges[1::2])
+
+
+def _spell_time(time: int, step: int) -> str:
+    moment = to_datetime(time)
+    if time % DAY:
+        return f"{moment:%H:%M:%S}" if step < MINUTE else f"{moment:%H:%M}"
+    return f"{moment:%b %Y}" if step > 56 * DAY else f"{moment.day} {moment:%b}"

@@ -1,0 +1,154 @@
+"""Produce a recording to a deployment, as native messages."""
+
+import heapq
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from operator import itemgetter
+
+import msgspec
+import polars as pl
+from msgspec import UNSET
+from rich.progress import Progress
+
+from orts_worker.engine.shard import Shard
+from orts_worker.messages import native
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.times import HOUR, format_time
+from orts_worker.offline.findings import Findings, counted, listed
+from orts_worker.offline.inference import declared_among
+from orts_worker.offline.recording import Recording
+from orts_worker.stream import wall
+from orts_worker.stream.control import Control
+from orts_worker.stream.kafka import Outgoing
+
+_ROUND = 10_000
+
+
+async def send_recording(
+    control: Control, recording: Recording, goal: str | None, findings: Findings, progress: Progress
+) -> str:
+    """Send all of it, or refuse before sending any. Returns the topic."""
+    topic = _native_topic(control)
+    declared = {key: declaration.definition for key, declaration in control.declared.items()}
+    if recording.clock == "none":
+        recording.place_at(wall.now())
+    recording.name_goals(declared, goal)
+    _check_fit(recording, declared, findings)
+    await _check_open(control, recording, declared)
+
+    task = progress.add_task("Sending", total=len(recording))
+    records = _records(recording, topic, control.partitions[topic])
+    while next_round := list(islice(records, _ROUND)):
+        await control.sender.send(next_round)
+        progress.advance(task, len(next_round))
+    return topic
+
+
+def _native_topic(control: Control) -> str:
+    settings = control.settings
+    if not control.declared:
+        raise InvalidInput(f"{settings.name} has no experiments; declare them first with `orts-worker apply`")
+    topic = next((topic for topic in settings.sources if _is_native(topic, settings.event_format)), None)
+    if topic is None:
+        raise InvalidInput("send writes native messages, and none of the event topics has that format")
+    if topic not in control.partitions:
+        raise Failure(f"there is no topic {topic}")
+    return topic
+
+
+def _is_native(topic: str, setting: str) -> bool:
+    entries = (entry.rpartition("=") for entry in setting.split(","))
+    formats = {name.strip(): chosen.strip().lower() for name, _, chosen in entries if chosen.strip()}
+    return formats.get(topic, formats.get("", "native")) == "native"
+
+
+def _check_fit(recording: Recording, declared: Mapping[str, Definition], findings: Findings) -> None:
+    if not len(recording):
+        raise InvalidInput("the files hold no events")
+    if recording.clock == "numbered" and not recording.counts:
+        raise InvalidInput("events need real times, and these are numbered periods; use `orts-worker replay`")
+    if recording.end > wall.now() + HOUR:
+        raise InvalidInput(f"the files reach {format_time(recording.end)}, and the worker rejects the future")
+    arms = recording.arms()
+    as_counts = {batch.experiment for batch in recording.counts}
+    for key in declared_among(arms, declared, findings) if arms else ():
+        definition, given = declared[key], "counts" if key in as_counts else "events"
+        if definition.input != given:
+            raise InvalidInput(
+                f"{key!r} is declared with `input: {definition.input}`, but the files hold {given}"
+            )
+        if unknown := sorted(arms[key].difference(definition.arms, definition.aliases)):
+            raise InvalidInput(f"{key!r} has no arm {listed(unknown)}; declare it, or give an alias for it")
+    goals = {definition.goal for definition in declared.values()}
+    if unused := sorted({goal for goal, _ in recording.conversion_labels if goal not in goals}):
+        findings.note(f"No experiment has the goal {listed(unused)}, so those conversions will not count.")
+
+
+async def _check_open(control: Control, recording: Recording, declared: Mapping[str, Definition]) -> None:
+    joined = {key: definition for key, definition in declared.items() if definition.input == "events"}
+    if len(recording.exposures):
+        rows = recording.exposures
+        meant_for = [[key] if key in joined else [] for key, _ in recording.exposure_labels]
+    else:
+        # Beside exposures, an early conversion is only a stray. Alone, it is meant for exposures sent before.
+        rows = recording.conversions
+        meant_for = [
+            [key for key, definition in joined.items() if definition.goal == goal and only in ("", key)]
+            for goal, only in recording.conversion_labels
+        ]
+    keys = {key for keys in meant_for for key in keys}
+    shards = {number: await control.stored_shard(number) for number in set(map(control.shard_of, keys))}
+    opens = {key: _first_open(shards[control.shard_of(key)], key, joined[key]) for key in keys}
+    limits = pl.Series([min(map(opens.__getitem__, keys), default=0) for keys in meant_for], dtype=pl.Int64)
+    if len(late := rows.filter(rows["time"] < limits.gather(rows["label"]))):
+        label = late["label"][0]
+        raise InvalidInput(
+            f"the batches of {listed(meant_for[label])} before {format_time(limits[label])} have closed, so "
+            f"{counted(len(late), 'event')} would be late. Nothing was sent. "
+            "To analyse past events, use `orts-worker replay`"
+        )
+
+
+def _first_open(shard: Shard, key: str, definition: Definition) -> int:
+    if experiment := shard.roster.experiments.get(key):
+        return experiment.join.schedule.closed_until
+    # No worker has taken it up yet. It will start with the batches that event time has not closed.
+    ripe = (shard.head.clock.time or 0) - definition.window_us - definition.grace_us
+    return ripe // definition.batch_us * definition.batch_us
+
+
+def _records(recording: Recording, topic: str, partitions: int) -> Iterator[Outgoing]:
+    """Events are dealt to the partitions in turn, so each is in time order and none falls silent."""
+    encode = msgspec.json.Encoder().encode
+    events = heapq.merge(_exposures(recording), _links(recording), _conversions(recording), key=itemgetter(0))
+    for turn, (_, event) in enumerate(events):
+        yield Outgoing(topic, None, encode(event), turn % partitions)
+    for batch in recording.counts:
+        message = {"type": "counts", "experiment": batch.experiment, "time": batch.time, "arms": batch.arms}
+        # One partition keeps an experiment's batches in order.
+        yield Outgoing(topic, batch.experiment.encode(), encode(message))
+
+
+def _exposures(recording: Recording) -> Iterator[tuple[int, native.Message]]:
+    for label, unit, time in recording.exposures.select("label", "unit", "time").iter_rows():
+        experiment, arm = recording.exposure_labels[label]
+        yield time, native.Exposure(experiment, arm, unit, time)
+
+
+def _links(recording: Recording) -> Iterator[tuple[int, native.Message]]:
+    for unit, other, time in recording.links.select("unit", "other", "time").iter_rows():
+        yield time, native.Link(unit, other, time)
+
+
+def _conversions(recording: Recording) -> Iterator[tuple[int, native.Message]]:
+    columns = "row", "label", "unit", "time", "value", "id"
+    for row, label, unit, time, value, known_as in recording.conversions.select(columns).iter_rows():
+        goal, experiment = recording.conversion_labels[label]
+        # With an id, a value counts once even if the file is sent again after a failure.
+        yield (
+            time,
+            native.Conversion(
+                goal, unit, time, value or 0.0, known_as or f"{row}:{time}", experiment or UNSET
+            ),
+        )
