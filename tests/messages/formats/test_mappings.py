@@ -32,7 +32,7 @@ def test_paths_fallbacks_and_constants(mapping):
         time: meta.sent\.at
         exposure: {when: {kind: 1}, experiment: {constant: button}, arm: shown}
         conversion:
-          - {when: {kind: 2, paid: true}, goal: {constant: purchase}, value: amount}
+          - {when: {kind: 2, paid: True}, goal: {constant: purchase}, value: amount}
           - {when: {kind: [2, 3]}, goal: {constant: basket}}
     """)
     common = {"who": {"account": "u"}, "meta": {"sent.at": WHEN}}
@@ -104,6 +104,7 @@ def test_a_native_topic_can_be_shared_with_other_traffic(mapping):
         ("exposure: {experiment: a, arm: b}", "exposure: unit is missing"),
         ("{extends: native, unit: a..b}", "'a..b' is not a path"),
         ("{extends: native, unit: 'a\"b'}", "is not a path"),
+        ("{extends: native, conversion: {value: }}", "value is left empty"),
         ("{extends: native, unit: []}", "expected a path"),
         ("{extends: native, unit: {joins: [a]}}", "did you mean 'join'"),
         ("{extends: native, exclude: {}}", "at least one"),

@@ -134,7 +134,7 @@ def test_records_of_an_unusable_schema_are_rejected(using, registry, schema, wor
 
 def test_with_no_registry_only_json_is_read():
     assert outcome(framed(2, as_bytes(EXPOSURE))) == [exposed()]
-    assert "a schema registry must be set" in cause(avro(DATUM))
+    assert "set ORTS_SCHEMA_REGISTRY_URL" in cause(avro(DATUM))
 
 
 @pytest.mark.parametrize("fault", [(500, {}), (401, {}), (404, {"error_code": 404}), (200, "a login page")])

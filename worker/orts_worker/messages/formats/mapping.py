@@ -136,6 +136,8 @@ def _rule(kind: str, shared: dict[str, Tree], written: dict[str, Tree], envelope
         if key not in keys:
             hint = suggestion(key, keys) or f"; the keys are {', '.join(keys)}"
             raise InvalidInput(f"{kind}: unknown key {key!r}{hint}")
+        if written[key] is None:
+            raise InvalidInput(f"{kind}: {key} is left empty")
     fields = {}
     for name in required + optional:
         if (tree := written.get(name, shared.get(name))) is not None:
@@ -168,7 +170,10 @@ def _test(source: Source, words: list[str]) -> Test:
     # Only `*` is special: event names hold brackets and question marks.
     patterns = [fnmatch.translate(re.sub(r"[\[?]", r"[\g<0>]", word)) for word in words if "*" in word]
     pattern = re.compile("|".join(patterns), re.IGNORECASE) if patterns else None
-    return Test(source, frozenset(word for word in words if "*" not in word), pattern)
+    exact = {word for word in words if "*" not in word}
+    # In YAML, `True` and `TRUE` are the boolean too.
+    exact |= {word.lower() for word in exact} & {"true", "false"}
+    return Test(source, frozenset(exact), pattern)
 
 
 def _listed(value: Any) -> list[Any]:

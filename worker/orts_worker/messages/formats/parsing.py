@@ -15,7 +15,7 @@ from orts_worker.messages.formats.registry import Registry
 from orts_worker.messages.limits import MAX_NESTING, MAX_RECORD_BYTES
 
 _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING}"
-_ESCAPE = re.compile(rb"\\.")
+_ESCAPES = re.compile(rb"\\(?:ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>ud[89a-f]\w\w)|.)", re.IGNORECASE)
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
@@ -58,8 +58,11 @@ def parse_records(
 
 
 def parse_object(text: bytes, layout: Layout) -> Any:
+    # JavaScript leaves half a character where it cuts a text short. msgspec refuses that even in a field that
+    # it skips, whereas an invalid byte matters only in one that it reads.
+    text = _ESCAPES.sub(lambda escape: b"\xff" if escape["half"] else escape[0], text.removeprefix(BOM_UTF8))
     try:
-        return layout.parse_any_number(text.removeprefix(BOM_UTF8))
+        return layout.parse_any_number(text)
     except RecursionError:
         raise InvalidInput(_TOO_DEEP) from None
     except ValueError as error:
@@ -104,5 +107,5 @@ def _with_many_brackets(texts: list[bytes], sizes: Integers) -> list[int]:
 
 
 def _depth(text: bytes) -> int:
-    outside_strings = b"".join(_ESCAPE.sub(b"", text).split(b'"')[::2])
+    outside_strings = b"".join(_ESCAPES.sub(b"", text).split(b'"')[::2])
     return int(_STEPS[np.frombuffer(outside_strings, np.uint8)].cumsum().max(initial=0))

@@ -81,7 +81,7 @@ class Registry:
         if self._client is None:
             if content.startswith(b"{"):
                 return content
-            raise InvalidInput("the record is not JSON; if it is Avro, a schema registry must be set")
+            raise InvalidInput("the record is not JSON; if it is Avro, set ORTS_SCHEMA_REGISTRY_URL")
         number = _schema_id(value)
         reader = self._readers.get(number) or f"the schema registry has no schema {number}"
         if isinstance(reader, str):
