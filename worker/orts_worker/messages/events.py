@@ -1,7 +1,7 @@
 """Decoded events, in columns. Every format and every file reader yields these."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,17 @@ class Events:
     links: Rows = field(default_factory=lambda: np.empty(0, LINK))
     counts: list[Counts] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
+
+    def placed(self, place: Callable[[NDArray[np.int64]], NDArray[np.int64]]) -> "Events":
+        """A copy whose usable events have other row numbers."""
+        exposures, conversions, links = (
+            rows.copy() for rows in (self.exposures, self.conversions, self.links)
+        )
+        for rows in (exposures, conversions, links):
+            rows["row"] = place(rows["row"])
+        counts_rows = place(np.array([counts.row for counts in self.counts], np.int64)).tolist()
+        counts = [counts._replace(row=row) for counts, row in zip(self.counts, counts_rows, strict=True)]
+        return replace(self, exposures=exposures, conversions=conversions, links=links, counts=counts)
 
 
 def hash_ids(ids: Sequence[str]) -> NDArray[np.uint64]:

@@ -1,0 +1,59 @@
+"""The counting rules written the obvious way, and a stream that tries them all."""
+
+import random
+from collections import defaultdict
+
+SECOND = 1_000
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+# A Monday at midnight. Times here are in milliseconds.
+T0 = 1_767_571_200_000
+
+
+def exposure(experiment, arm, unit, time):
+    return {"type": "exposure", "experiment": experiment, "arm": arm, "unit": unit, "time": time}
+
+
+def conversion(goal, unit, time, **more):
+    return {"type": "conversion", "goal": goal, "unit": unit, "time": time, **more}
+
+
+def counts(experiment, time, **arms):
+    cells = {arm: {"exposures": n, "conversions": c} for arm, (n, c) in arms.items()}
+    return {"type": "counts", "experiment": experiment, "time": time, "arms": cells}
+
+
+def plain_join(events, key, arms, goal, batch, window, remember=90 * 24 * HOUR):
+    """{batch start: {arm: (exposures, conversions)}}"""
+    bought, again_at, batches = defaultdict(list), {}, defaultdict(dict)
+    for e in events:
+        if e["type"] == "conversion" and e["goal"] == goal and e.get("experiment", key) == key:
+            bought[str(e["unit"])].append(e["time"])
+    seen = [e for e in events if e["type"] == "exposure" and e["experiment"] == key]
+    for e in sorted(seen, key=lambda e: (e["time"], arms.index(e["arm"]))):
+        unit, start = str(e["unit"]), e["time"] // batch * batch
+        if e["time"] >= again_at.get(unit, 0):
+            again_at[unit] = start + remember
+            n, c = batches[start].get(e["arm"], (0, 0))
+            batches[start][e["arm"]] = n + 1, c + any(0 <= t - e["time"] <= window for t in bought[unit])
+    return dict(batches)
+
+
+def untidy_stream(size, experiments, arms, goal, hours, window, seed=0):
+    """Repeated exposures, units in two arms, and conversions before, inside and after the window.
+
+    It is in time order, give or take ten minutes.
+    """
+    rng, events = random.Random(seed), []
+    while len(events) < size:
+        unit, time = f"u{len(events)}", T0 + rng.randrange(hours * HOUR)
+        for key in rng.sample(experiments, rng.randint(1, min(2, len(experiments)))):
+            arm = rng.choice(arms)
+            events.append(exposure(key, arm, unit, time))
+            while rng.random() < 0.3:
+                other = rng.choice(arms) if rng.random() < 0.2 else arm
+                events.append(exposure(key, other, unit, time + rng.choice([0, rng.randrange(2 * HOUR)])))
+        while rng.random() < 0.15 + 0.03 * arms.index(arm):
+            delay = rng.choice([-1, 0, window, window + 1, rng.randrange(-window, 2 * window)])
+            events.append(conversion(goal, unit, time + delay))
+    return sorted(events[:size], key=lambda e: e["time"] + rng.randrange(10 * MINUTE))

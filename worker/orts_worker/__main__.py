@@ -1,0 +1,3 @@
+from orts_worker.cli.main import main
+
+main()

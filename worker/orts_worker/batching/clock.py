@@ -1,0 +1,147 @@
+"""Event time: that of the slowest source partition that is not idle."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from orts_worker.messages.errors import Failure
+from orts_worker.messages.times import SECOND
+
+_LEAST_REPORT_AGE = 2 * SECOND
+
+
+class Patience(Struct, frozen=True, array_like=True):
+    """How long a partition, and a whole topic, may stay silent while others deliver."""
+
+    idle: int
+    outage: int
+
+
+class Mark(Struct, frozen=True, array_like=True):
+    """Ingest has read a partition from offset `start` up to `end`."""
+
+    topic: str
+    partition: int
+    start: int
+    end: int
+    # Whether those offsets held an event with a time.
+    delivered: bool = False
+    progress: int | None = None
+    # When the broker last said that there was no more to read.
+    drained_at: int | None = None
+    behind: bool = False
+
+
+class Source(Struct):
+    """One partition. Its `silence` grows only while others deliver."""
+
+    quiet_since: int
+    position: int | None = None
+    progress: int | None = None
+    drained_at: int | None = None
+    behind: bool = False
+    silence: int = 0
+
+
+class Topic(Struct):
+    sources: list[Source] = []
+    delivered_at: int = 0
+    awake_at: int = 0
+    silence: int = 0
+
+
+class Clock(Struct):
+    """Event time never goes back. `holder` is the topic and partition that it waits for."""
+
+    topics: dict[str, Topic] = {}
+    subscribed: list[str] = []
+    delivered_at: int = 0
+    awake_at: int = 0
+    time: int | None = None
+    holder: tuple[str, int] | None = None
+    # The event time of the fastest partition.
+    front: int | None = None
+
+    @property
+    def catching_up(self) -> bool:
+        return any(source.behind for topic in self.subscribed for source in self.topics[topic].sources)
+
+    def position(self, topic: str, partition: int) -> int:
+        """The offset below which every record of the partition has been seen."""
+        sources = self.topics[topic].sources if topic in self.topics else []
+        return (sources[partition].position or 0) if partition < len(sources) else 0
+
+    def observe(
+        self, partitions: Mapping[str, int], marks: Sequence[Mark], now: int, patience: Patience
+    ) -> None:
+        """Take one worker's report. `partitions` counts those of every event topic, whoever reads them."""
+        self.subscribed = list(partitions)
+        for name, count in partitions.items():
+            sources = self.topics.setdefault(name, Topic()).sources
+            sources.extend(Source(now) for _ in range(count - len(sources)))
+        # Silences go first: on a sparse topic every delivery starts the wait for the others anew.
+        for mark in marks:
+            if not mark.delivered:
+                self._accept(mark)
+        self._advance(now, patience)
+        if deliveries := [mark for mark in marks if mark.delivered and self._accept(mark)]:
+            self._count_silences(deliveries, now, patience)
+            self._advance(now, patience)
+
+    def _accept(self, mark: Mark) -> bool:
+        """Record a mark unless it is stale, and say whether it reached further."""
+        source = self.topics[mark.topic].sources[mark.partition]
+        seen = mark.start if source.position is None else source.position
+        if mark.start > seen:
+            raise Failure(
+                f"offsets {seen} to {mark.start - 1} of {mark.topic} partition {mark.partition} "
+                "never reached the shard log, so counts would be short"
+            )
+        if mark.end < seen:
+            return False
+        source.position, source.drained_at, source.behind = mark.end, mark.drained_at, mark.behind
+        if mark.progress is not None:
+            source.progress = max(source.progress or 0, mark.progress)
+            self.front = max(self.front or 0, mark.progress)
+        return mark.end > seen
+
+    def _count_silences(self, deliveries: Sequence[Mark], now: int, patience: Patience) -> None:
+        # A gap in which nobody delivered is an outage or sparse traffic. It counts for a little, so that an
+        # outage idles nothing, while a dead partition still cannot hold up a small site for ever.
+        gap = max(0, now - self.delivered_at)
+        if gap >= patience.idle:
+            self.awake_at = now
+        self.delivered_at = max(self.delivered_at, now)
+        for topic in self.topics.values():
+            topic.silence += min(gap, max(patience.idle, patience.outage // 24))
+
+        for name in {mark.topic for mark in deliveries}:
+            topic = self.topics[name]
+            gap = max(0, now - topic.delivered_at)
+            if gap >= patience.idle:
+                topic.awake_at, gap = now, patience.idle // 4
+            topic.delivered_at, topic.silence = max(topic.delivered_at, now), 0
+            for source in topic.sources:
+                source.silence += gap
+        for mark in deliveries:
+            source = self.topics[mark.topic].sources[mark.partition]
+            source.quiet_since, source.silence = now, 0
+
+    def _advance(self, now: int, patience: Patience) -> None:
+        waited_for = [
+            (source.progress or 0, name, partition)
+            for name in self.subscribed
+            for partition, source in enumerate(self.topics[name].sources)
+            if not self._is_idle(self.topics[name], source, now, patience)
+        ]
+        slowest = min(waited_for, default=None)
+        self.holder = slowest and slowest[1:]
+        if slowest and slowest[0]:
+            self.time = max(self.time or 0, slowest[0])
+
+    def _is_idle(self, topic: Topic, source: Source, now: int, patience: Patience) -> bool:
+        if source.drained_at is None or now - source.drained_at > max(patience.idle, _LEAST_REPORT_AGE):
+            return False
+        if source.drained_at - max(source.quiet_since, topic.awake_at, self.awake_at) < patience.idle:
+            return False
+        return source.progress is None or source.silence >= patience.idle or topic.silence >= patience.outage

@@ -1,0 +1,140 @@
+"""Each unit's earliest exposure in one experiment: kept whole while its batch is open, then remembered."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orts_worker.batching.parts import Parts, Stored, under, within
+from orts_worker.batching.runs import Runs
+from orts_worker.batching.schedule import Schedule
+from orts_worker.batching.table import Column, Table, first_of_each
+from orts_worker.messages.limits import MAX_ARM_SLOTS
+from orts_worker.messages.outputs import EventCounts
+from orts_worker.messages.times import SECOND
+
+
+class Enrolment:
+    """Open rows have a `unit`, a `time`, an `arm` slot, and `mixed` if the unit was also seen in another arm.
+
+    A row that an earlier exposure has overtaken stays until a merge or the close of its batch finds it.
+    A remembered row's `time` is the start of its batch in seconds, which keeps it at 12 bytes.
+    """
+
+    def __init__(self, schedule: Schedule, counts: EventCounts, stored: Stored) -> None:
+        self._schedule = schedule
+        self._counts = counts
+        self._open = Runs(within("open", stored))
+        self._remembered = Runs(within("remembered", stored))
+        self._remember = 0
+        self._slots_by_rank: Column = np.empty(0, np.uint16)
+        self._ranks: Column = np.empty(0, np.uint64)
+
+    def configure(self, remember: int, slots_by_rank: list[int]) -> None:
+        self._remember = remember
+        self._slots_by_rank = np.array(slots_by_rank, np.uint16)
+        self._ranks = np.zeros(max(slots_by_rank) + 1, np.uint64)
+        self._ranks[self._slots_by_rank] = np.arange(len(slots_by_rank))
+
+    def parts(self) -> Parts:
+        return under("open", self._open.parts()) | under("remembered", self._remembered.parts())
+
+    def add(self, exposures: Table) -> None:
+        rows = self._collapse(exposures.replace(mixed=np.zeros(len(exposures), np.bool_)).by_unit())
+        news = self._news(rows)
+        self._counts.repeated_exposures += len(rows) - len(news)
+        self._open.add(news, self._schedule.closed_until, self._collapse)
+
+    def open_rows(self, end: int) -> Table | None:
+        """The open rows before `end`, repeats included."""
+        return self._open.between(self._schedule.closed_until, end)
+
+    def first_exposures(self, rows: Table, *, once: bool = False) -> Table:
+        """Of rows sorted by unit, keep those that could still count; with `once`, only each unit's earliest."""
+        rows = rows.where(~self.is_repeat(rows["unit"], rows["time"]))
+        first = first_of_each(rows["unit"])
+        if first.all():
+            return rows
+        if not once and np.ptp(terms := self._terms(rows["time"])):
+            order = np.lexsort((terms, rows["unit"]))
+            rows = rows.take(order)
+            first = first_of_each(rows["unit"], terms[order])
+        starts = first.nonzero()[0]
+        origin = rows["time"].min()
+        time, rank = np.divmod(np.minimum.reduceat(self.precedence(rows, origin), starts), MAX_ARM_SLOTS)
+        arm = self._slots_by_rank[rank]
+        elsewhere = rows["mixed"] | (rows["arm"] != arm[first.cumsum() - 1])
+        return Table(
+            unit=rows["unit"][starts],
+            time=time.astype(np.int64) + origin,
+            arm=arm,
+            mixed=np.logical_or.reduceat(elsewhere, starts),
+        )
+
+    def precedence(self, rows: Table, origin: int) -> Column:
+        """Order by time, and on a tie by the order in which the arms are declared."""
+        key: Column = (rows["time"] - origin).astype(np.uint64) * MAX_ARM_SLOTS + self._ranks[rows["arm"]]
+        return key
+
+    def remember(self, units: Column, batch_starts: Column) -> None:
+        rows = Table(unit=units, time=(batch_starts // SECOND).astype(np.uint32))
+        self._remembered.add(rows, self._forgotten_until)
+
+    def expire(self) -> None:
+        self._open.expire(self._schedule.closed_until)
+        self._remembered.expire(self._forgotten_until, slack=0.125)
+
+    def counted_at(self, units: Column) -> Column:
+        """For sorted units, the start of the last closed batch that counted each, or a time long before 1970."""
+        starts = np.full(len(units), -(1 << 60))
+        for index, rows in self._remembered.matches(units):
+            np.maximum.at(starts, index, rows["time"].astype(np.int64) * SECOND)
+        return starts
+
+    def is_repeat(self, units: Column, times: Column) -> NDArray[np.bool_]:
+        repeat: NDArray[np.bool_] = times < self.counted_at(units) + self._remember
+        return repeat
+
+    @property
+    def _forgotten_until(self) -> int:
+        return max(0, (self._schedule.closed_until - self._remember) // SECOND)
+
+    def _collapse(self, rows: Table) -> Table:
+        kept = self.first_exposures(rows)
+        self._counts.repeated_exposures += len(rows) - len(kept)
+        return kept
+
+    def _terms(self, times: Column) -> Column:
+        """Number the spans within which a unit cannot be forgotten, so that only its earliest exposure matters.
+
+        It is forgotten `remember` after the start of a batch, and no open batch starts before `closed_until`.
+        """
+        batch = self._schedule.eras[-1].batch
+        terms: Column = np.maximum(
+            (times - self._remember) // batch, self._schedule.closed_until // batch - 1
+        )
+        return terms
+
+    def _news(self, rows: Table) -> Table:
+        """Drop the rows that add nothing to the open ones."""
+        found = self._open.all_matches(rows["unit"])
+        if found is None:
+            return rows
+        order = found[0].argsort(kind="stable")
+        index, old = found[0][order], found[1].take(order)
+        rivals = (
+            (old["time"] >= self._schedule.closed_until)
+            & (self._terms(old["time"]) == self._terms(rows["time"][index]))
+            & ~self.is_repeat(old["unit"], old["time"])
+        )
+        index, old = index[rivals], old.where(rivals)
+        new = rows.take(index)
+        origin = min(rows["time"].min(), found[1]["time"].min())
+        beaten = self.precedence(old, origin) <= self.precedence(new, origin)
+        mixed = old["mixed"] | new["mixed"] | (old["arm"] != new["arm"])
+
+        # A beaten row that shows a second arm lives on as a marked copy of the row that beat it.
+        time, arm, marked = rows["time"].copy(), rows["arm"].copy(), rows["mixed"].copy()
+        time[index[beaten]], arm[index[beaten]] = old["time"][beaten], old["arm"][beaten]
+        marked[index[mixed]] = True
+        keep = np.ones(len(rows), np.bool_)
+        keep[index[beaten & (old["mixed"] == mixed)]] = False
+        return rows.replace(time=time, arm=arm, mixed=marked).where(keep)

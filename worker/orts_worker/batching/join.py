@@ -1,0 +1,206 @@
+"""One experiment's join of exposures with conversions."""
+
+import msgspec
+import numpy as np
+from msgspec import Struct, field
+
+from orts_worker.bandit.tally import Tally
+from orts_worker.batching.conversions import Conversions, meant_for
+from orts_worker.batching.enrolment import Enrolment
+from orts_worker.batching.links import Links
+from orts_worker.batching.parts import Parts, Stored
+from orts_worker.batching.schedule import NEVER, Era, Schedule
+from orts_worker.batching.table import Column, Index, Table, equal_pairs
+from orts_worker.batching.tallies import rewards, tally
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.events import hash_ids
+from orts_worker.messages.outputs import EventCounts
+
+Tallies = dict[int, dict[str, Tally]]
+Aliases = tuple[Index, Column] | None
+
+_FREE = ""
+
+
+class _State(Struct):
+    schedule: Schedule
+    # Rows name their arm by its place here. A place is reused only once no open row has it.
+    slots: list[str] = []
+    latest_exposure: int = -1
+    counts: EventCounts = field(default_factory=EventCounts)
+
+
+class Join:
+    """Events may come in any order: nothing is matched until a batch is tallied."""
+
+    def __init__(
+        self, key: str, definition: Definition, conversions: Conversions, links: Links, stored: Stored
+    ) -> None:
+        self.target = int(hash_ids([key])[0])
+        self.conversions = conversions
+        self._links = links
+        if stored:
+            self._state = msgspec.msgpack.decode(stored["state"], type=_State)
+        else:
+            self._state = _State(Schedule([Era(0, definition.batch_us, definition.window_us)], 0))
+        self.schedule = self._state.schedule
+        self._enrolment = Enrolment(self.schedule, self.counts, stored)
+        self._configure(definition)
+
+    @property
+    def counts(self) -> EventCounts:
+        return self._state.counts
+
+    @property
+    def latest_exposure(self) -> int:
+        return self._state.latest_exposure
+
+    @property
+    def links_needed_since(self) -> int:
+        return self.schedule.closed_until - self._definition.window_us
+
+    def parts(self) -> Parts:
+        return {"state": msgspec.msgpack.encode(self._state), **self._enrolment.parts()}
+
+    def redefine(self, definition: Definition) -> None:
+        self.schedule.change(definition.batch_us, definition.window_us, after=self.latest_exposure)
+        self._configure(definition)
+
+    def clear(self) -> None:
+        """Forget every unit. Closed batches stay closed, since the audit log names them."""
+        self._state = _State(self.schedule)
+        self._enrolment = Enrolment(self.schedule, self.counts, {})
+        self._configure(self._definition)
+
+    def slot_of(self, arm: str) -> int:
+        """The number by which `expose` knows an arm, or -1 if it was folded out."""
+        return self._slot_of.get(arm, -1)
+
+    def expose(self, unit: Column, time: Column, slot: Column) -> None:
+        starts, ends = self._definition.enrolment_us
+        enrolled = (slot >= 0) & (time >= starts) & (time < ends)
+        keep = enrolled & (time >= self.schedule.closed_until)
+        rows = Table(unit=unit, time=time, arm=slot.astype(np.uint16)).where(keep)
+        unenrolled = len(unit) - int(enrolled.sum())
+        self.counts.exposures += len(unit)
+        self.counts.unenrolled_exposures += unenrolled
+        self.counts.late_exposures += len(unit) - unenrolled - len(rows)
+        if len(rows):
+            self._state.latest_exposure = max(self.latest_exposure, int(rows["time"].max()))
+            self._enrolment.add(rows)
+
+    def count_late(self, conversions: Table, earliest: int) -> bool:
+        """Count the new conversions (sorted by unit) that came too late for their unit's batch."""
+        era = self.schedule.eras[0]
+        if earliest >= self.schedule.closed_until + era.window:
+            return False
+        since_start = conversions["time"] - self._enrolment.counted_at(conversions["unit"])
+        late = (
+            meant_for(self.target, conversions) & (since_start >= 0) & (since_start < era.batch + era.window)
+        )
+        self.counts.late_conversions += int(late.sum())
+        return bool(late.any())
+
+    def preview(self, until: int) -> Tallies:
+        """Tally the open batches before `until` as they stand."""
+        rows = self._enrolment.open_rows(until)
+        return {} if rows is None else self._tally(self._enrolment.first_exposures(rows, once=True))[0]
+
+    def close(self, until: int) -> Tallies:
+        """Close the batches before the boundary `until`."""
+        closed: Tallies = {}
+        while (start := self.schedule.closed_until) < until:
+            rows = self._enrolment.open_rows(until)
+            end = until
+            if rows is not None:
+                end = min(until, self._one_count_until(int(rows["time"].min())))
+                closed |= self._close(rows.where(rows["time"] < end))
+            self._count_unexposed(start, end)
+            self.schedule.close_until(end)
+            self._enrolment.expire()
+        return closed
+
+    def release(self, arm: str) -> bool:
+        """Free a removed arm's slot, unless an open batch still holds the arm."""
+        rows = self._enrolment.open_rows(NEVER)
+        if rows is not None and (rows["arm"] == self._slot_of[arm]).any():
+            return False
+        self._state.slots[self._slot_of.pop(arm)] = _FREE
+        return True
+
+    def _configure(self, definition: Definition) -> None:
+        self._definition = definition
+        self.schedule.grace = definition.grace_us
+        slots = self._state.slots
+        known = set(slots)
+        for arm in definition.arms:
+            if arm not in known:
+                if _FREE not in slots:
+                    slots.append(_FREE)
+                slots[slots.index(_FREE)] = arm
+        self._slot_of = {arm: slot for slot, arm in enumerate(slots) if arm != _FREE}
+        declared = [self._slot_of[arm] for arm in definition.arms]
+        removed = sorted(set(range(len(slots))).difference(declared))
+        self._enrolment.configure(definition.remember_us, declared + removed)
+
+    def _one_count_until(self, time: int) -> int:
+        """A boundary before which no unit first exposed at `time` or later can count a second time."""
+        longest = max(era.batch for era in self.schedule.eras)
+        return self.schedule.end_of(time + max(0, self._definition.remember_us - 2 * longest))
+
+    def _close(self, rows: Table) -> Tallies:
+        first = self._enrolment.first_exposures(rows, once=True)
+        tallies, counted = self._tally(first)
+        self._enrolment.remember(first["unit"], self.schedule.terms(first["time"])[0])
+        self.counts.repeated_exposures += len(rows) - len(counted)
+        self.counts.units_in_two_arms += int(counted["mixed"].sum())
+        return tallies
+
+    def _tally(self, first: Table) -> tuple[Tallies, Table]:
+        aliases = self._links.aliases(first["unit"], self.links_needed_since)
+        starts, windows = self.schedule.terms(first["time"])
+        converted = np.zeros(len(first), np.bool_)
+        values = np.zeros(len(first)) if self._definition.reward == "value" else None
+        if found := self._conversions_of(first["unit"], aliases):
+            owner, conversions = found
+            delay = conversions["time"] - first["time"][owner]
+            counts = meant_for(self.target, conversions) & (delay >= 0) & (delay <= windows[owner])
+            converted[owner[counts]] = True
+            if values is not None:
+                values = rewards(len(first), owner[counts], conversions.where(counts), self._definition.cap)
+        people = self._first_of_each_person(first, aliases)
+        values = None if values is None else values[people]
+        counted = first.take(people)
+        return tally(starts[people], counted["arm"], converted[people], values, self._state.slots), counted
+
+    def _conversions_of(self, units: Column, aliases: Aliases) -> tuple[Index, Table] | None:
+        if aliases is None:
+            return self.conversions.of(units)
+        ids = np.concatenate([units, aliases[1]])
+        order = ids.argsort(kind="stable")
+        owners = np.concatenate([np.arange(len(units)), aliases[0]])[order]
+        found = self.conversions.of(ids[order])
+        return found and (owners[found[0]], found[1])
+
+    def _first_of_each_person(self, first: Table, aliases: Aliases) -> Index | slice:
+        """Leave out the units that were exposed earlier under another id."""
+        if aliases is None:
+            return slice(None)
+        owner, ids = aliases
+        keep = np.ones(len(first), np.bool_)
+        keep[owner[self._enrolment.is_repeat(ids, first["time"][owner])]] = False
+        alias, rival = equal_pairs(ids, first["unit"])
+        precedence = self._enrolment.precedence(first, first["time"].min())
+        own, other = precedence[owner[alias]], precedence[rival]
+        keep[owner[alias][(other < own) | ((other == own) & (rival < owner[alias]))]] = False
+        return keep.nonzero()[0]
+
+    def _count_unexposed(self, start: int, end: int) -> None:
+        rows = self.conversions.between(start, end)
+        if rows is None:
+            return
+        exposed = self._enrolment.is_repeat(rows["unit"], rows["time"])
+        if aliases := self._links.aliases(rows["unit"], self.links_needed_since):
+            owner, ids = aliases
+            exposed[owner[self._enrolment.is_repeat(ids, rows["time"][owner])]] = True
+        self.counts.conversions_without_exposure += int((meant_for(self.target, rows) & ~exposed).sum())

@@ -1,0 +1,64 @@
+"""Ids that belong to one person, such as a visitor's before and after logging in."""
+
+import numpy as np
+
+from orts_worker.batching.parts import Parts, Stored
+from orts_worker.batching.runs import Runs
+from orts_worker.batching.schedule import NEVER
+from orts_worker.batching.table import Column, Index, Table, equal_pairs, first_of_each
+from orts_worker.messages.limits import MAX_LINKS_PER_ID
+
+
+class Links:
+    """Rows have a `unit`, an `other` and a `time`, and are kept in both directions."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._runs = Runs(stored)
+
+    def parts(self) -> Parts:
+        return self._runs.parts()
+
+    def add(self, rows: Table, floor: int) -> None:
+        rows = rows.where(rows["unit"] != rows["other"])
+        both_ways = Table.concatenate([rows, rows.replace(unit=rows["other"], other=rows["unit"])])
+        self._runs.add(_latest(both_ways), floor, _latest)
+
+    def expire(self, floor: int) -> None:
+        self._runs.expire(floor)
+
+    def since(self, time: int) -> Table | None:
+        return self._runs.between(time, NEVER)
+
+    def aliases(self, units: Column, since: int) -> tuple[Index, Column] | None:
+        """For sorted units, their other ids (sorted), each with the index of its unit.
+
+        Two steps reach a second device through the account that both devices logged in to.
+        """
+        if not len(self._runs):
+            return None
+        owner, near = self._step(units, since)
+        order = near.argsort()
+        via, far = self._step(near[order], since)
+        # Every personal id links back, so the second step also tells which of the first to trust.
+        owner = np.tile(owner[order][via], 2)
+        ids = np.concatenate([near[order][via], far])
+        order = np.lexsort((owner, ids))
+        owner, ids = owner[order], ids[order]
+        keep = first_of_each(ids, owner) & (ids != units[owner])
+        return (owner[keep], ids[keep]) if keep.any() else None
+
+    def _step(self, ids: Column, since: int) -> tuple[Index, Column]:
+        """Follow the links of sorted ids, but not of one that is too widely linked to be a person's."""
+        found = self._runs.all_matches(ids[first_of_each(ids)])
+        if found is None:
+            return np.empty(0, np.intp), ids[:0]
+        links = _latest(found[1].where(found[1]["time"] >= since))
+        group = first_of_each(links["unit"]).cumsum()
+        links = links.where(np.bincount(group)[group] <= MAX_LINKS_PER_ID)
+        index, link = equal_pairs(ids, links["unit"])
+        return index, links["other"][link]
+
+
+def _latest(rows: Table) -> Table:
+    rows = rows.take(np.lexsort((-rows["time"], rows["other"], rows["unit"])))
+    return rows.where(first_of_each(rows["unit"], rows["other"]))

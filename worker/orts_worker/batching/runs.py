@@ -1,0 +1,96 @@
+"""A growing set of rows that can be looked up by unit and that expire by time."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from orts_worker.batching.parts import Parts, Stored
+from orts_worker.batching.table import Column, Index, Table, equal_pairs
+
+_SMALL_RUN = 256
+# Bounds the pause, the spare memory and the Redis write that one merge can cost.
+_LARGEST_RUN = 1 << 21
+
+
+class _Run(NamedTuple):
+    serial: int
+    rows: Table
+    earliest: int
+    latest: int
+
+
+class Runs:
+    """Immutable runs, each sorted by unit, merged geometrically. Rows have a `unit` and a `time`.
+
+    Rows dated before a `floor` are of no more use. They go lazily, so a lookup may still return some.
+    """
+
+    def __init__(self, stored: Stored | None = None) -> None:
+        self._runs = [_run(int(serial), Table.load(data)) for serial, data in (stored or {}).items()]
+        self._runs.sort(key=lambda run: run.serial)
+
+    def __len__(self) -> int:
+        return sum(len(run.rows) for run in self._runs)
+
+    def parts(self) -> Parts:
+        return {str(run.serial): run.rows for run in self._runs}
+
+    def add(self, rows: Table, floor: int, collapse: Callable[[Table], Table] | None = None) -> None:
+        """Add rows that are sorted by unit. `collapse` rids a merged run of rows that others make needless."""
+        merging, size = [rows], len(rows)
+        if not size:
+            return
+        while self._runs:
+            older = len(self._runs[-1].rows)
+            if older > max(2 * size, _SMALL_RUN) or older + size > _LARGEST_RUN:
+                break
+            merging.append(self._runs.pop().rows)
+            size += older
+        if len(merging) > 1:
+            rows = Table.concatenate(merging)
+            order = rows["unit"].argsort(kind="stable")
+            rows = rows.take(order[rows["time"][order] >= floor])
+            if collapse:
+                rows = collapse(rows)
+        if len(rows):
+            self._runs.append(_run(self._runs[-1].serial + 1 if self._runs else 0, rows))
+
+    def expire(self, floor: int, slack: float = 0.25) -> None:
+        """Rewrite a run once `slack` of its time span lies before the floor."""
+        self._runs = [
+            _run(run.serial, run.rows.where(run.rows["time"] >= floor))
+            if floor - run.earliest > slack * (run.latest - run.earliest)
+            else run
+            for run in self._runs
+            if run.latest >= floor
+        ]
+
+    def matches(self, units: Column) -> Iterator[tuple[Index, Table]]:
+        """For sorted `units`, yield rows that have one of them, with its index in `units`."""
+        for run in self._runs:
+            index, found = equal_pairs(units, run.rows["unit"])
+            if len(index):
+                yield index, run.rows.take(found)
+
+    def all_matches(self, units: Column) -> tuple[Index, Table] | None:
+        found = list(self.matches(units))
+        if not found:
+            return None
+        return np.concatenate([index for index, _ in found]), Table.concatenate([rows for _, rows in found])
+
+    def between(self, start: int, end: int) -> Table | None:
+        """The rows from `start` up to `end`, sorted by unit."""
+        found = [
+            run.rows.where((run.rows["time"] >= start) & (run.rows["time"] < end))
+            for run in self._runs
+            if run.latest >= start and run.earliest < end
+        ]
+        if not any(map(len, found)):
+            return None
+        rows = Table.concatenate(found)
+        return rows.take(rows["unit"].argsort(kind="stable")) if len(found) > 1 else rows
+
+
+def _run(serial: int, rows: Table) -> _Run:
+    return _Run(serial, rows, int(rows["time"].min()), int(rows["time"].max()))

@@ -1,0 +1,39 @@
+"""From first exposures and conversions to each batch's tallies."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from orts_worker.bandit.tally import Tally
+from orts_worker.batching.table import Column, Index, Table, first_of_each
+
+
+def rewards(units: int, owner: Index, conversions: Table, cap: float | None) -> Column:
+    """Each unit's summed value. Of its conversions that share an id, the earliest counts."""
+    # A fixed order also makes the sums independent of the order of arrival.
+    order = np.lexsort((conversions["value"], conversions["time"], conversions["id"], owner))
+    counted = order[first_of_each(owner[order], conversions["id"][order])]
+    sums = np.bincount(owner[counted], conversions["value"][counted], units)
+    return sums if cap is None else np.minimum(sums, cap)
+
+
+def tally(
+    starts: Column, slots: Column, converted: Column, values: Column | None, arms: Sequence[str]
+) -> dict[int, dict[str, Tally]]:
+    """Group units by the start of their batch, in order, and by arm."""
+    batches = np.unique(starts)
+    cell = batches.searchsorted(starts) * len(arms) + slots
+    exposures = np.bincount(cell)
+    columns: list[Column] = [exposures, np.bincount(cell[converted], minlength=len(exposures))]
+    if values is not None:
+        totals = np.bincount(cell, values)
+        columns += [totals, np.bincount(cell, (values - totals[cell] / exposures[cell]) ** 2)]
+
+    filled = exposures.nonzero()[0]
+    tallies: list[dict[str, Tally]] = [{} for _ in batches]
+    for index, *figures in zip(
+        filled.tolist(), *(column[filled].tolist() for column in columns), strict=True
+    ):
+        batch, slot = divmod(index, len(arms))
+        tallies[batch][arms[slot]] = Tally(*figures)
+    return dict(zip(batches.tolist(), tallies, strict=True))

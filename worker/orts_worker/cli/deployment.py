@@ -1,0 +1,106 @@
+"""The commands that run a deployment and declare its experiments."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from orts_worker.cli.options import with_settings, with_worker_settings
+from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell
+from orts_worker.stream.settings import Settings
+
+if TYPE_CHECKING:
+    from orts_worker.stream.control import Control
+
+_WHEN_A_WORKER_RUNS = "No worker is running. This takes effect when one starts: orts-worker run"
+
+
+@with_worker_settings
+def run(settings: Settings) -> None:
+    """Run a worker. Start more to scale out.
+
+    Example: orts-worker run --kafka-brokers kafka:9092 --event-topics exposures,orders
+    """
+    import uvloop
+
+    from orts_worker.stream.app import run_worker
+    from orts_worker.stream.logs import configure_worker_logs
+
+    configure_worker_logs()
+    uvloop.run(run_worker(settings))
+
+
+@with_settings
+def apply(
+    settings: Settings,
+    file: Annotated[Path, Argument(metavar="FILE", help="The experiments, in YAML.", show_default=False)],
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the difference, and change nothing.")] = False,
+) -> None:
+    """Declare or change the experiments in a file. Others are left alone.
+
+    Example: orts-worker apply experiments.yaml --dry-run
+    """
+    from orts_worker.messages.experiments_file import load_experiments
+    from orts_worker.stream.declaring import declare, plan
+
+    definitions = load_experiments(file)
+
+    async def work(control: "Control") -> None:
+        planned = await plan(control, definitions)
+        changed = {key: declaration for key, (declaration, changes) in planned.items() if changes}
+        published = dry_run or await declare(control, changed)
+        for key, (_, changes) in planned.items():
+            print(f"{key}: {'; '.join(changes) or 'unchanged'}")
+        if dry_run:
+            tell("A dry run: nothing was changed.")
+        elif not published:
+            tell(_WHEN_A_WORKER_RUNS)
+
+    in_deployment(settings, work, create=not dry_run)
+
+
+@with_settings
+def status(
+    settings: Settings,
+    key: Annotated[str | None, Argument(metavar="[KEY]", help="One experiment, in full.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one allocation message per line.")] = False,
+) -> None:
+    """Show where the traffic goes, and why.
+
+    Example: orts-worker status checkout-button
+    """
+    from orts_worker.cli.status import print_allocations
+
+    async def work(control: "Control") -> None:
+        if key is not None:
+            control.declaration(key)
+        keys = list(control.declared) if key is None else [key]
+        allocations = await control.allocations(keys)
+        print_allocations(allocations.values(), as_json)
+        if not keys:
+            tell(f"{settings.name} has no experiments yet. Declare some: orts-worker apply FILE")
+        elif waiting := [key for key in keys if key not in allocations]:
+            tell(f"Declared, but no worker has taken it up yet: {', '.join(waiting[:20])}")
+        elif not all([await control.stores[shard].has_owner() for shard in set(map(control.shard_of, keys))]):
+            tell("No worker is running, so these are the last figures that one published.")
+
+    in_deployment(settings, work)
+
+
+@with_settings
+def remove(settings: Settings, key: Key, yes: Yes = False) -> None:
+    """Remove an experiment and all its state. Its audit messages stay.
+
+    Example: orts-worker remove checkout-button
+    """
+    from orts_worker.stream.declaring import declare
+
+    async def work(control: "Control") -> None:
+        control.declaration(key)
+        confirm(f"Remove {key} and all that it has learnt?", yes)
+        published = await declare(control, {key: None})
+        print(f"{key}: removed")
+        if not published:
+            tell(_WHEN_A_WORKER_RUNS)
+
+    in_deployment(settings, work)

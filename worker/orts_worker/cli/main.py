@@ -1,0 +1,62 @@
+"""The `orts-worker` command. Each command imports what it needs when it runs, so that --help is quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from orts_worker.cli import backup, demo, deployment, files, steering
+from orts_worker.messages.errors import Failure, InvalidInput
+
+app = typer.Typer(name="orts-worker", no_args_is_help=True, pretty_exceptions_enable=False)
+
+_PANELS = {
+    "Run": [deployment.run, deployment.apply, deployment.status, demo.demo, demo.traffic],
+    "Step in": [
+        steering.disable,
+        steering.enable,
+        steering.exclude,
+        steering.pause,
+        steering.resume,
+        steering.conclude,
+        steering.close,
+        steering.reset,
+        deployment.remove,
+    ],
+    "Files": [
+        *(getattr(files, n) for n in ("replay", "send", "report") if hasattr(files, n)),
+        backup.export,
+        backup.import_,
+    ],
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"orts-worker {version('orts-worker')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overall(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Adaptive experiments on your own Kafka. Try `orts-worker demo`."""
+
+
+def main() -> None:
+    # A failure reaches the user as one line of ours, not as the libraries' attempts.
+    logging.getLogger().addHandler(logging.NullHandler())
+    try:
+        app()
+    except (Failure, OSError) as failure:
+        print(f"error: {failure}", file=sys.stderr)
+        sys.exit(2 if isinstance(failure, InvalidInput) else 1)

@@ -1,0 +1,49 @@
+"""What the commands share: reaching the deployment, and asking before what cannot be undone."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.stream.settings import Settings
+
+if TYPE_CHECKING:
+    from orts_worker.stream.control import Control
+
+_T = TypeVar("_T")
+
+Key = Annotated[str, typer.Argument(metavar="KEY", help="The experiment.", show_default=False)]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+
+def in_deployment(
+    settings: Settings, work: Callable[["Control"], Awaitable[_T]], *, create: bool = False
+) -> _T:
+    import asyncio
+
+    from orts_worker.stream.control import open_control
+
+    async def connected() -> _T:
+        async with open_control(settings, create=create) as control:
+            return await work(control)
+
+    return asyncio.run(connected())
+
+
+def confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    try:
+        agreed = typer.confirm(f"{question} This cannot be undone.", err=True)
+    except typer.Abort:
+        print(file=sys.stderr)
+        raise InvalidInput("no answer, so nothing was done; give --yes to go on without one") from None
+    if not agreed:
+        raise Failure("nothing was done")
+
+
+def tell(text: str) -> None:
+    """For all that is not a result."""
+    print(text, file=sys.stderr)

@@ -1,0 +1,75 @@
+"""A shard as flat fields of bytes, and the least that must be written to bring them up to date."""
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest
+
+from orts_worker.batching.parts import Part, Stored, dump
+from orts_worker.engine.formats import open_versioned, versioned
+from orts_worker.engine.shard import Shard
+from orts_worker.messages.errors import Failure
+
+SEAL = "seal"
+
+
+class Seal(Struct):
+    # The next record of the shard log to fold.
+    offset: int
+    # The XOR of every other field's digest, so that a missing field shows as well as a damaged one.
+    checksum: int
+
+
+def read_seal(data: bytes) -> Seal:
+    return msgspec.msgpack.decode(open_versioned(data, "the stored state"), type=Seal)
+
+
+class Checkpointer:
+    """Opens the shard that `fields` hold, or an empty one."""
+
+    def __init__(self, fields: Mapping[str, bytes]) -> None:
+        self.offset = self._checksum = self.size = 0
+        self._written: dict[str, dict[str, tuple[Part | None, int, int]]] = {}
+        folders: dict[str, dict[str, bytes]] = {}
+        for field, data in fields.items():
+            if field != SEAL:
+                folder, _, name = field.partition("/")
+                folders.setdefault(folder, {})[name] = data
+                self._record(folder, name, None, data)
+        if fields:
+            seal = read_seal(fields[SEAL]) if SEAL in fields else None
+            if seal is None or seal.checksum != self._checksum:
+                raise Failure("the stored state is damaged or incomplete")
+            self.offset = seal.offset
+        self.shard = Shard(dict[str, Stored](folders))
+
+    def take_changes(self, offset: int) -> dict[str, bytes | None]:
+        """The fields to write, or with None to delete, now that the log is folded up to `offset`."""
+        changes: dict[str, bytes | None] = {}
+        for folder, parts in self.shard.take_changes().items():
+            written = self._written.setdefault(folder, {})
+            for name in written.keys() - parts.keys():
+                self._forget(folder, name)
+                changes[f"{folder}/{name}"] = None
+            for name, part in parts.items():
+                old, old_digest, _ = written.get(name, (None, None, 0))
+                if part is not old and self._record(folder, name, part, data := dump(part)) != old_digest:
+                    changes[f"{folder}/{name}"] = data
+            if not parts:
+                del self._written[folder]
+        self.offset = offset
+        return changes | {SEAL: versioned(msgspec.msgpack.encode(Seal(offset, self._checksum)))}
+
+    def _record(self, folder: str, name: str, part: Part | None, data: bytes) -> int:
+        self._forget(folder, name)
+        digest = xxh3_64_intdigest(data, seed=xxh3_64_intdigest(f"{folder}/{name}".encode()))
+        self._written.setdefault(folder, {})[name] = part, digest, len(data)
+        self._checksum ^= digest
+        self.size += len(data)
+        return digest
+
+    def _forget(self, folder: str, name: str) -> None:
+        _, digest, size = self._written.get(folder, {}).pop(name, (None, 0, 0))
+        self._checksum ^= digest
+        self.size -= size

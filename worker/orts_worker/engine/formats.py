@@ -1,0 +1,21 @@
+"""The version that marks everything we store: checkpoints, the shard log, definitions and exports."""
+
+from orts_worker.messages.errors import Failure
+
+FORMAT = 1
+_MAGIC = b"orts"
+
+
+def versioned(data: bytes) -> bytes:
+    return b"%b%c%b" % (_MAGIC, FORMAT, data)
+
+
+def open_versioned(data: bytes, what: str) -> memoryview:
+    header = len(_MAGIC) + 1
+    if not data.startswith(_MAGIC) or len(data) < header:
+        raise Failure(f"{what} was not written by orts-worker")
+    if (version := data[header - 1]) > FORMAT:
+        raise Failure(
+            f"{what} has format {version}, and this release reads up to {FORMAT}; upgrade orts-worker"
+        )
+    return memoryview(data)[header:]

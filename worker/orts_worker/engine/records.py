@@ -1,0 +1,103 @@
+"""The records of the shard log: everything that can change a shard."""
+
+import msgspec
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest
+
+from orts_worker.batching.clock import Mark, Patience
+from orts_worker.engine.formats import open_versioned, versioned
+from orts_worker.engine.orders import Order
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.events import Counts
+
+# In a chunk, an event's `row` is its partition above these bits and its offset in them.
+OFFSET_BITS = 47
+
+
+class Declaration(Struct, frozen=True):
+    """An experiment as `apply` last left it."""
+
+    definition: Definition
+    # When it was first declared. An experiment that is removed and declared again is another one.
+    born: int
+    # Removed arms whose stragglers still count, with the time of removal.
+    retired: dict[str, int] = {}
+
+
+class Define(Struct, tag=True):
+    """`revision` is the offset in the definitions topic. No declaration means that the experiment is removed."""
+
+    experiment: str
+    revision: int
+    declaration: Declaration | None
+
+
+class Load(Struct, array_like=True):
+    """One topic's events for one shard. The bytes are the arrays of `Events`."""
+
+    topic: str
+    exposures: bytes = b""
+    exposure_labels: list[tuple[str, str]] = []
+    conversions: bytes = b""
+    conversion_labels: list[tuple[str, str]] = []
+    links: bytes = b""
+    counts: list[Counts] = []
+
+
+class Chunk(Struct, tag=True):
+    """What one worker's ingest read since its last chunk, at `time` by its own clock."""
+
+    time: int
+    patience: Patience
+    partitions: dict[str, int]
+    marks: list[Mark]
+    loads: list[Load] = []
+
+
+class Import(Struct, tag=True):
+    revision: int
+    born: int
+    parts: dict[str, bytes]
+
+
+class Sync(Struct, tag=True):
+    """Changes nothing. Its reply says that all before it is stored and published."""
+
+
+Action = Order | Import | Sync
+
+
+class Command(Struct, tag=True):
+    """It waits until the shard has seen each (topic, partition) of `after` up to that offset."""
+
+    id: str
+    experiment: str
+    action: Action
+    after: list[tuple[str, int, int]] = []
+
+
+class Piece(Struct, tag=True):
+    """A share of a record that is too large for Kafka. The record takes effect when all have come."""
+
+    whole: str
+    index: int
+    count: int
+    data: bytes
+
+
+Record = Define | Chunk | Command | Piece
+
+_decode_record = msgspec.msgpack.Decoder(Record).decode
+
+
+def shard_of(experiment: str, shards: int) -> int:
+    return xxh3_64_intdigest(experiment.encode()) % shards
+
+
+def encode_record(record: Record) -> bytes:
+    return versioned(msgspec.msgpack.encode(record))
+
+
+def decode_record(data: bytes) -> Record:
+    record: Record = _decode_record(open_versioned(data, "a record of the shard log"))
+    return record

@@ -1,0 +1,158 @@
+"""Sorting decoded events by shard, and refusing those that do not fit their experiment."""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from orts_worker.engine.records import Declaration, Load, shard_of
+from orts_worker.messages.events import Counts, Events, Rejection, Rows
+
+Label = tuple[str, str]
+
+
+@dataclass
+class Routed:
+    loads: dict[int, Load] = field(default_factory=dict)
+    rejections: list[Rejection] = field(default_factory=list)
+    # Events of experiments and goals that nobody declared.
+    undeclared: int = 0
+
+
+@dataclass
+class _Route:
+    declaration: Declaration
+    shard: int
+    # Every spelling that an event may use, and the arm that it means.
+    arms: dict[str, str]
+
+
+class Router:
+    def __init__(self, shards: int) -> None:
+        self._shards = shards
+        self._routes: dict[str, _Route] = {}
+        self._shards_by_goal: dict[str, Counter[int]] = {}
+
+    @property
+    def goals(self) -> Container[str]:
+        return self._shards_by_goal
+
+    def declare(self, experiment: str, declaration: Declaration | None) -> None:
+        if old := self._routes.pop(experiment, None):
+            self._count_goal(old, -1)
+        if declaration:
+            definition = declaration.definition
+            arms = {arm: arm for arm in (*declaration.retired, *definition.arms)} | definition.aliases
+            self._routes[experiment] = _Route(declaration, shard_of(experiment, self._shards), arms)
+            self._count_goal(self._routes[experiment], 1)
+
+    def route(self, topic: str, events: Events) -> Routed:
+        routed = Routed()
+
+        def load(shard: int) -> Load:
+            return routed.loads.setdefault(shard, Load(topic))
+
+        for shard, rows, labels in self._exposures(events, routed):
+            load(shard).exposures, load(shard).exposure_labels = rows.tobytes(), labels
+        for shard, rows, labels in self._conversions(events, routed):
+            load(shard).conversions, load(shard).conversion_labels = rows.tobytes(), labels
+        if len(events.links):
+            links = events.links.tobytes()
+            for shard in set().union(*self._shards_by_goal.values()):
+                load(shard).links = links
+        for counts in events.counts:
+            if (route := self._routes.get(counts.experiment)) is None:
+                routed.undeclared += 1
+            elif cause := _misfit_counts(counts, route):
+                routed.rejections.append(Rejection(counts.row, cause))
+            else:
+                arms = {route.arms[arm]: cell for arm, cell in counts.arms.items()}
+                load(route.shard).counts.append(counts._replace(arms=arms))
+        return routed
+
+    def _count_goal(self, route: _Route, change: int) -> None:
+        definition = route.declaration.definition
+        if definition.input == "events" and definition.goal:
+            shards = self._shards_by_goal.pop(definition.goal, Counter())
+            shards[route.shard] += change
+            if +shards:
+                self._shards_by_goal[definition.goal] = +shards
+
+    def _exposures(self, events: Events, routed: Routed) -> Iterator[tuple[int, Rows, list[Label]]]:
+        rows = events.exposures
+        labels = list(events.exposure_labels)
+        wanted: dict[int, list[int]] = {}
+        undeclared, causes = [], {}
+        for index, (experiment, arm) in enumerate(labels):
+            route = self._routes.get(experiment)
+            if route is None:
+                undeclared.append(index)
+            elif cause := _misfit(experiment, route, "events", [arm]):
+                causes[index] = cause
+            else:
+                labels[index] = experiment, route.arms[arm]
+                wanted.setdefault(route.shard, []).append(index)
+        routed.undeclared += _count(rows, undeclared)
+        if causes:
+            refused = rows[np.isin(rows["label"], list(causes))]
+            routed.rejections += [
+                Rejection(row, causes[label]) for row, label in refused[["row", "label"]].tolist()
+            ]
+        return _select(rows, labels, wanted)
+
+    def _conversions(self, events: Events, routed: Routed) -> Iterator[tuple[int, Rows, list[Label]]]:
+        wanted: dict[int, list[int]] = {}
+        undeclared = []
+        for index, (goal, experiment) in enumerate(events.conversion_labels):
+            shards = list(self._shards_by_goal.get(goal, ()))
+            if experiment and shards:
+                route = self._routes.get(experiment)
+                shards = [route.shard] if route and route.declaration.definition.goal == goal else []
+            if not shards:
+                undeclared.append(index)
+            for shard in shards:
+                wanted.setdefault(shard, []).append(index)
+        routed.undeclared += _count(events.conversions, undeclared)
+        return _select(events.conversions, events.conversion_labels, wanted)
+
+
+def _count(rows: Rows, labels: list[int]) -> int:
+    return int(np.isin(rows["label"], labels).sum()) if labels else 0
+
+
+def _select(
+    rows: Rows, labels: Sequence[Label], wanted: dict[int, list[int]]
+) -> Iterator[tuple[int, Rows, list[Label]]]:
+    """Give each shard the rows with the labels that it wants, numbered afresh."""
+    old_labels = rows["label"].astype(np.intp)
+    for shard, indices in wanted.items():
+        renumbered = np.full(len(labels), -1, np.int32)
+        renumbered[indices] = np.arange(len(indices))
+        new_labels = renumbered[old_labels]
+        chosen = (new_labels >= 0).nonzero()[0]
+        selected = rows.take(chosen)
+        selected["label"] = new_labels[chosen]
+        yield shard, selected, [labels[index] for index in indices]
+
+
+def _misfit(experiment: str, route: _Route, kind: str, arms: Sequence[str]) -> str | None:
+    declared = route.declaration.definition.input
+    if declared != kind:
+        return f"the experiment {experiment!r} takes {declared}, not {kind}"
+    for arm in arms:
+        if arm not in route.arms:
+            return f"unknown arm {arm!r} in the experiment {experiment!r}"
+    return None
+
+
+def _misfit_counts(counts: Counts, route: _Route) -> str | None:
+    if cause := _misfit(counts.experiment, route, "counts", list(counts.arms)):
+        return cause
+    if len({route.arms[arm] for arm in counts.arms}) < len(counts.arms):
+        return "an arm is given twice, once by an alias"
+    if route.declaration.definition.reward == "value":
+        for arm, cell in counts.arms.items():
+            if cell.conversions and (cell.value_sum is None or cell.value_sum_squares is None):
+                return f"the arm {arm!r} lacks value_sum or value_sum_squares, which `reward: value` needs"
+    return None

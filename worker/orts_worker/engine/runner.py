@@ -1,0 +1,85 @@
+"""The router and a shard in one object, for use with no servers."""
+
+from collections.abc import Mapping
+
+from orts_worker.batching.clock import Mark, Patience
+from orts_worker.engine.orders import Close
+from orts_worker.engine.records import Action, Chunk, Command, Declaration, Define, Load
+from orts_worker.engine.router import Router
+from orts_worker.engine.shard import Shard
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.events import Events, Rejection
+from orts_worker.messages.outputs import Allocation, ClosedBatch
+from orts_worker.messages.times import DAY
+
+_TOPIC = "events"
+_PATIENCE = Patience(idle=DAY, outage=DAY)
+
+
+class Runner:
+    """Events come from one partition, and the present is whatever `advance` last said.
+
+    With `steers`, the events are taken to follow our shares, and open batches steer them.
+    """
+
+    def __init__(self, definitions: Mapping[str, Definition], *, steers: bool = False, now: int = 0) -> None:
+        self.shard = Shard(steers=steers)
+        self._router = Router(shards=1)
+        self._allocations: dict[str, Allocation] = {}
+        self._now = now
+        self._position = 0
+        self._revision = 0
+        for key, definition in definitions.items():
+            self.declare(key, definition)
+
+    @property
+    def allocations(self) -> dict[str, Allocation]:
+        self._allocations |= {key: new for key, new in self.shard.take_allocations().items() if new}
+        return self._allocations
+
+    @property
+    def batches(self) -> list[ClosedBatch]:
+        return self.shard.outbox.batches
+
+    def declare(self, key: str, definition: Definition) -> None:
+        old = self.shard.roster.experiments.get(key)
+        known = [*old.definition.arms, *old.state.retiring] if old else []
+        declaration = Declaration(definition, born=0, retired=dict.fromkeys(known, self._now))
+        self._revision += 1
+        self._router.declare(key, declaration)
+        self.shard.fold(Define(key, self._revision, declaration), self._now)
+
+    def feed(self, events: Events) -> list[Rejection]:
+        """Count events, and return those that were refused, by their `row`."""
+        first = self._position
+        kinds = (events.exposures, events.conversions, events.links)
+        rows = [int(kind["row"].max()) for kind in kinds if len(kind)] + [
+            counts.row for counts in events.counts
+        ]
+        routed = self._router.route(_TOPIC, events.placed(lambda row: row + first))
+        self._fold(list(routed.loads.values()), first + max(rows, default=0) + 1, progress=None)
+        refused, self.shard.outbox.rejected = self.shard.outbox.rejected, []
+        causes = routed.rejections + [Rejection(record.offset, record.cause) for record in refused]
+        return [Rejection(row - first, cause) for row, cause in causes]
+
+    def advance(self, time: int) -> None:
+        self._now = max(self._now, time)
+        self._fold([], self._position, progress=time)
+
+    def command(self, key: str, action: Action) -> str:
+        self.shard.fold(Command("", key, action), self._now)
+        reply = self.shard.outbox.replies.pop()
+        if reply.refused:
+            raise InvalidInput(reply.text)
+        return reply.text
+
+    def finish(self) -> None:
+        """Close every open batch."""
+        for experiment in list(self.shard.roster.joined()):
+            self.command(experiment.key, Close())
+
+    def _fold(self, loads: list[Load], end: int, progress: int | None) -> None:
+        mark = Mark(_TOPIC, 0, self._position, end, progress=progress)
+        self._position = end
+        self.shard.fold(Chunk(self._now, _PATIENCE, {_TOPIC: 1}, [mark], loads), self._now)

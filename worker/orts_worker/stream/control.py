@@ -1,0 +1,175 @@
+"""A command's connection to a deployment."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import msgspec
+from aiokafka import TopicPartition
+from aiokafka.errors import KafkaError
+from redis.asyncio import Redis
+
+from orts_worker.engine.checkpoints import Checkpointer
+from orts_worker.engine.orders import Close, Reset
+from orts_worker.engine.records import Action, Command, Declaration, Record, Sync, shard_of
+from orts_worker.engine.shard import Reply, Shard
+from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.outputs import Allocation, ClosedBatch
+from orts_worker.messages.yaml_types import suggestion
+from orts_worker.stream.definitions import Definitions, open_definitions
+from orts_worker.stream.kafka import Sender, open_consumer
+from orts_worker.stream.redis_client import open_redis
+from orts_worker.stream.settings import Settings
+from orts_worker.stream.shard_log import log_records
+from orts_worker.stream.store import Store
+from orts_worker.stream.topics import create_missing_topics, open_admin, partition_counts
+
+# Long enough for a group to replace a worker that died.
+_NO_OWNER_SECONDS = 25.0
+_POLL_SECONDS = 0.01
+
+
+class Control:
+    def __init__(
+        self, settings: Settings, partitions: dict[str, int], redis: Redis, definitions: Definitions | None
+    ) -> None:
+        self.settings = settings
+        # Of every topic in the cluster.
+        self.partitions = partitions
+        self.redis = redis
+        self.sender = Sender(settings)
+        # None until the deployment's topics exist.
+        self.definitions = definitions
+        self.declared = definitions.declared if definitions else {}
+        self.stores = [
+            Store(redis, settings.name, shard) for shard in range(partitions.get(settings.log_topic, 0))
+        ]
+
+    def shard_of(self, key: str) -> int:
+        return shard_of(key, len(self.stores))
+
+    def declaration(self, key: str) -> Declaration:
+        if key not in self.declared:
+            raise InvalidInput(
+                f"there is no experiment {key!r} in {self.settings.name}{suggestion(key, self.declared)}"
+            )
+        return self.declared[key]
+
+    async def allocations(self, keys: Iterable[str]) -> dict[str, Allocation]:
+        """The latest allocations of those experiments that a worker has taken up."""
+        wanted = sorted(keys)
+        stored: dict[str, bytes] = {}
+        for shard in set(map(self.shard_of, wanted)):
+            stored |= await self.stores[shard].allocations()
+        return {key: msgspec.json.decode(stored[key], type=Allocation) for key in wanted if key in stored}
+
+    async def stored_shard(self, number: int) -> Shard:
+        """A private copy of a shard, as of its last checkpoint."""
+        state, _, _ = await self.stores[number].read()
+        return Checkpointer(state).shard
+
+    async def closed_until(self, keys: Iterable[str]) -> dict[str, int]:
+        """For each experiment, the time before which its exposures would be late."""
+        wanted = set(keys)
+        closed: dict[str, int] = {}
+        for number in set(map(self.shard_of, wanted)):
+            await self.checkpoint(number)
+            experiments = (await self.stored_shard(number)).roster.experiments
+            closed |= {
+                key: experiments[key].join.schedule.closed_until for key in wanted & experiments.keys()
+            }
+        return closed
+
+    async def closed_batches(self, key: str) -> list[ClosedBatch]:
+        """The experiment's audit messages, by start, without repeats."""
+        topic, wanted = self.settings.batches_topic, key.encode()
+        batches = {}
+        async with open_consumer(
+            self.settings, auto_offset_reset="earliest", fetch_max_wait_ms=20
+        ) as consumer:
+            consumer.assign(partitions := self._partitions_of([topic]))
+            for partition, end in (await consumer.end_offsets(partitions)).items():
+                while await consumer.position(partition) < end:
+                    for record in (await consumer.getmany(partition, timeout_ms=100)).get(partition, []):
+                        if record.key == wanted:
+                            batch = msgspec.json.decode(record.value, type=ClosedBatch)
+                            batches[batch.start] = batch
+        return [batches[start] for start in sorted(batches)]
+
+    async def command(self, key: str, action: Action) -> str:
+        """Have the experiment's shard carry out an action, and return what it did once that is published."""
+        shard = self.shard_of(key)
+        after = []
+        if isinstance(action, Close | Reset):
+            # Left in the log, these would strike at some later time that nobody chose.
+            await self.require_worker(shard)
+            after = await self._event_ends()
+        command = Command(secrets.token_hex(16), key, action, after)
+        await self.append([(shard, command)])
+        return await self.reply(shard, command.id)
+
+    async def checkpoint(self, shard: int) -> None:
+        """Have the shard's owner, if it has one, store all that is in its log."""
+        if await self.stores[shard].has_owner():
+            command = Command(secrets.token_hex(16), "", Sync())
+            await self.append([(shard, command)])
+            await self.reply(shard, command.id)
+
+    async def append(self, records: Sequence[tuple[int, Record]]) -> None:
+        await self.sender.send(log_records(self.settings.log_topic, records))
+
+    async def require_worker(self, shard: int) -> None:
+        deadline = time.monotonic() + _NO_OWNER_SECONDS
+        while not await self.stores[shard].has_owner():
+            if time.monotonic() > deadline:
+                raise Failure("no worker is running, so nothing was done; start one with `orts-worker run`")
+            await asyncio.sleep(_POLL_SECONDS * 10)
+
+    async def reply(self, shard: int, command: str) -> str:
+        store = self.stores[shard]
+        began = owned_at = time.monotonic()
+        while (stored := await store.reply_to(command)) is None:
+            if await store.has_owner():
+                owned_at = time.monotonic()
+            elif time.monotonic() > owned_at + _NO_OWNER_SECONDS:
+                raise Failure("no worker is running; this will take effect when one starts")
+            await asyncio.sleep(min(0.25, max(_POLL_SECONDS, (time.monotonic() - began) / 20)))
+        reply = msgspec.json.decode(stored, type=Reply)
+        if reply.refused:
+            raise InvalidInput(reply.text)
+        return reply.text
+
+    async def _event_ends(self) -> list[tuple[str, int, int]]:
+        """The end of each event partition that the workers read, which our own settings need not name."""
+        clock = await self.stores[0].clock()
+        partitions = self._partitions_of(clock.subscribed or self.settings.sources)
+        async with open_consumer(self.settings, isolation_level="read_uncommitted") as consumer:
+            ends = await consumer.end_offsets(partitions)
+        return [(*partition, end) for partition, end in ends.items() if end]
+
+    def _partitions_of(self, topics: Iterable[str]) -> list[TopicPartition]:
+        return [TopicPartition(topic, n) for topic in topics for n in range(self.partitions.get(topic, 0))]
+
+
+@asynccontextmanager
+async def open_control(settings: Settings, *, create: bool = False) -> AsyncIterator[Control]:
+    """With `create`, missing topics are created. Otherwise a deployment without them has no experiments."""
+    try:
+        async with AsyncExitStack() as stack:
+            async with open_admin(settings) as admin:
+                redis = await stack.enter_async_context(open_redis(settings))
+                partitions = await (
+                    create_missing_topics(admin, settings) if create else partition_counts(admin)
+                )
+            definitions = None
+            if {settings.definitions_topic, settings.log_topic} <= partitions.keys():
+                definitions = await stack.enter_async_context(open_definitions(settings))
+                await definitions.catch_up()
+                definitions.check_shards(partitions[settings.log_topic])
+            control = Control(settings, partitions, redis, definitions)
+            stack.push_async_callback(control.sender.close)
+            yield control
+    except (KafkaError, TimeoutError) as error:
+        raise Failure(f"Kafka at {','.join(settings.kafka_brokers)} failed: {error!r}") from error

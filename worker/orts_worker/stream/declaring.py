@@ -1,0 +1,110 @@
+"""Declaring, changing, removing, exporting and importing experiments.
+
+Each goes to the definitions topic, which ingest reads, and to the shard log. Ingest passes on whatever it finds in
+the former, so a command that dies between the two still takes effect.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from orts_worker.engine.exports import Export, dump_export
+from orts_worker.engine.records import Command, Declaration, Define, Import, Record, Sync
+from orts_worker.messages.changes import check_change, describe_changes
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.limits import MAX_ARM_SLOTS, MAX_EXPERIMENTS
+from orts_worker.messages.times import DAY
+from orts_worker.stream import wall
+from orts_worker.stream.control import Control
+from orts_worker.stream.definitions import Deployment
+
+# Ingest accepts a removed arm for this much longer than a shard needs it, to allow for a backlog.
+_RETIRED_MARGIN = 7 * DAY
+
+
+class Planned(NamedTuple):
+    declaration: Declaration
+    # Empty if nothing changes.
+    changes: list[str]
+
+
+async def plan(control: Control, definitions: Mapping[str, Definition]) -> dict[str, Planned]:
+    """What `apply` would do. If any change is refused, this raises and none is made."""
+    if len(control.declared.keys() | definitions.keys()) > MAX_EXPERIMENTS:
+        raise InvalidInput(f"a deployment holds at most {MAX_EXPERIMENTS:,} experiments")
+    now = wall.now()
+    allocations = await control.allocations(control.declared.keys() & definitions.keys())
+    planned = {}
+    for key, new in definitions.items():
+        if (old := control.declared.get(key)) is None:
+            # Checked here alone: the warm start stays in the file when its arms are later removed.
+            if strangers := [arm for arm in new.warm_start if arm not in new.arms]:
+                raise InvalidInput(f"{key}: warm_start names {strangers[0]!r}, which is not an arm")
+            planned[key] = Planned(Declaration(new, born=now), ["declared"])
+        elif old.definition == new:
+            planned[key] = Planned(old, [])
+        else:
+            check_change(key, old.definition, new)
+            figures = allocations[key].arms if key in allocations else {}
+            if all(arm in figures and figures[arm].state == "disabled" for arm in new.arms):
+                raise InvalidInput(f"{key}: every arm would be a disabled one; enable one first")
+            declaration = Declaration(new, old.born, _retired(key, old, new, now))
+            planned[key] = Planned(declaration, describe_changes(old.definition, new))
+    return planned
+
+
+async def declare(control: Control, declarations: Mapping[str, Declaration | None]) -> bool:
+    """None removes an experiment. Return whether a worker has already published the result."""
+    definitions = control.definitions
+    if definitions is None:
+        raise Failure("the deployment's topics are missing")
+    revisions = await control.sender.send([definitions.declaring(*item) for item in declarations.items()])
+    if definitions.deployment is None and (declarations or control.declared):
+        await control.sender.send([definitions.founding(Deployment(len(control.stores)))])
+    records: list[tuple[int, Record]] = [
+        (control.shard_of(key), Define(key, revision, declaration))
+        for (key, declaration), revision in zip(declarations.items(), revisions, strict=True)
+    ]
+    syncs = {shard: Command(secrets.token_hex(16), "", Sync()) for shard, _ in records}
+    await control.append([*records, *syncs.items()])
+    if not all([await control.stores[shard].has_owner() for shard in syncs]):
+        return False
+    await asyncio.gather(*(control.reply(shard, sync.id) for shard, sync in syncs.items()))
+    return True
+
+
+async def export_experiment(control: Control, key: str) -> bytes:
+    declaration = control.declaration(key)
+    number = control.shard_of(key)
+    await control.checkpoint(number)
+    roster = (await control.stored_shard(number)).roster
+    if key not in roster.experiments:
+        raise Failure(
+            f"no worker has taken up {key!r} yet, so it has no state; start one with `orts-worker run`"
+        )
+    return dump_export(Export(key, declaration, roster.export(key)))
+
+
+async def import_experiment(control: Control, export: Export) -> bool:
+    """The state goes first, or ingest would send events to a blank experiment that the state then replaced."""
+    key = export.experiment
+    existing = control.declared.get(key)
+    born = existing.born if existing else wall.now()
+    revision = control.definitions.end - 1 if control.definitions else -1
+    command = Command(secrets.token_hex(16), key, Import(revision, born, export.parts))
+    await control.append([(control.shard_of(key), command)])
+    return await declare(
+        control, {key: Declaration(export.declaration.definition, born, export.declaration.retired)}
+    )
+
+
+def _retired(key: str, old: Declaration, new: Definition, now: int) -> dict[str, int]:
+    needed_since = now - 2 * old.definition.open_us - _RETIRED_MARGIN
+    removed = old.retired | dict.fromkeys(old.definition.arms, now)
+    declared = set(new.arms)
+    retired = {arm: time for arm, time in removed.items() if arm not in declared and time > needed_since}
+    if len(retired) + len(declared) > MAX_ARM_SLOTS:
+        raise InvalidInput(f"{key}: its arms and those lately removed would be more than {MAX_ARM_SLOTS:,}")
+    return retired

@@ -1,0 +1,90 @@
+"""The compacted topic that says which experiments are declared."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import msgspec
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from msgspec import Struct
+
+from orts_worker.engine.formats import open_versioned, versioned
+from orts_worker.engine.records import Declaration, Define
+from orts_worker.messages.errors import Failure
+from orts_worker.stream.kafka import Outgoing, open_consumer
+from orts_worker.stream.settings import Settings
+
+# No experiment's name has a control character.
+_DEPLOYMENT_KEY = b"\0deployment"
+_READ_SECONDS = 30
+
+
+class Deployment(Struct):
+    """Written after the first experiments, so that ingest does not begin with only some of them."""
+
+    shards: int
+
+
+class Definitions:
+    def __init__(self, consumer: AIOKafkaConsumer, topic: str) -> None:
+        self.declared: dict[str, Declaration] = {}
+        self.deployment: Deployment | None = None
+        self.end = 0
+        self._consumer = consumer
+        self._partition = TopicPartition(topic, 0)
+        consumer.assign([self._partition])
+
+    async def catch_up(self) -> list[Define]:
+        """Read all that was written before the call, and return the last word on each experiment in it."""
+        consumer, partition = self._consumer, self._partition
+        records = []
+        try:
+            async with asyncio.timeout(_READ_SECONDS):
+                end = (await consumer.end_offsets([partition]))[partition]
+                if end <= self.end:
+                    return []
+                consumer.seek(partition, self.end)
+                consumer.resume(partition)
+                while (position := await consumer.position(partition)) < end:
+                    records += (await consumer.getmany(timeout_ms=100)).get(partition, [])
+        finally:
+            # A waiting fetch would hold up the next question on the same connection.
+            consumer.pause(partition)
+        self.end = position
+        news = {}
+        for record in records:
+            value = record.value and open_versioned(record.value, f"a record of {partition.topic}")
+            if record.key == _DEPLOYMENT_KEY:
+                self.deployment = msgspec.msgpack.decode(value, type=Deployment)
+                continue
+            key = record.key.decode()
+            declaration = msgspec.msgpack.decode(value, type=Declaration) if value else None
+            news[key] = Define(key, record.offset, declaration)
+            if declaration:
+                self.declared[key] = declaration
+            else:
+                self.declared.pop(key, None)
+        return list(news.values())
+
+    def check_shards(self, shards: int) -> None:
+        if self.deployment and self.deployment.shards != shards:
+            raise Failure(
+                f"the shard log has {shards} partitions, but the deployment began with {self.deployment.shards}"
+            )
+
+    def declaring(self, key: str, declaration: Declaration | None) -> Outgoing:
+        return self._record(key.encode(), declaration)
+
+    def founding(self, deployment: Deployment) -> Outgoing:
+        return self._record(_DEPLOYMENT_KEY, deployment)
+
+    def _record(self, key: bytes, value: Struct | None) -> Outgoing:
+        return Outgoing(
+            self._partition.topic, key, versioned(msgspec.msgpack.encode(value)) if value else None, 0
+        )
+
+
+@asynccontextmanager
+async def open_definitions(settings: Settings) -> AsyncIterator[Definitions]:
+    async with open_consumer(settings, auto_offset_reset="earliest", fetch_max_wait_ms=20) as consumer:
+        yield Definitions(consumer, settings.definitions_topic)

@@ -1,0 +1,221 @@
+"""Ingest: from the event topics to the shard log. It keeps no state but its group's offsets."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from aiokafka import TopicPartition
+from aiokafka.errors import KafkaError, OffsetOutOfRangeError
+
+from orts_worker.batching.clock import Patience
+from orts_worker.engine.records import Chunk, Record, shard_of
+from orts_worker.engine.router import Router
+from orts_worker.messages.errors import Failure
+from orts_worker.messages.formats import decoders_for
+from orts_worker.messages.times import MILLISECOND, MINUTE, SECOND
+from orts_worker.stream import wall
+from orts_worker.stream.definitions import Definitions, open_definitions
+from orts_worker.stream.group import Member, join_group
+from orts_worker.stream.kafka import Outgoing, Sender
+from orts_worker.stream.reading import Reading
+from orts_worker.stream.settings import Settings
+from orts_worker.stream.shard_log import log_records
+from orts_worker.stream.shards import Shards
+from orts_worker.stream.sources import Source, far_ahead
+from orts_worker.stream.vitals import Vitals
+from orts_worker.stream.whole_batches import whole_batches
+
+log = logging.getLogger(__name__)
+
+_FETCH_BYTES = 8 << 20
+_PARTITION_FETCH_BYTES = 2 << 20
+# With no backlog, events gather for this long, since a round has a cost of its own.
+_ROUND_SECONDS = 0.04
+_COMMIT_SECONDS = 1.0
+_FIRST_EXPERIMENT_SECONDS = 0.1
+
+
+class Ingest:
+    def __init__(self, settings: Settings, shard_count: int, shards: Shards, vitals: Vitals) -> None:
+        self.sources: dict[TopicPartition, Source] = {}
+        self._settings = settings
+        self._shard_count = shard_count
+        self._shards = shards
+        self._vitals = vitals
+        self._decoders = decoders_for(settings.event_format, settings.sources, settings.schema_registry_url)
+        self._sender = Sender(settings)
+        # A silence is known only from reports, so they must come several times within `idle`.
+        self._report_seconds = min(15.0, settings.idle / SECOND / 4)
+        self._member: Member | None = None
+        self._committed: dict[TopicPartition, int] = {}
+        self._acknowledged: dict[TopicPartition, int] = {}
+        self._reported_at = self._committed_at = 0.0
+        self._lead = MINUTE
+        vitals.waiting["ingest"] = "joining the ingest group"
+
+    async def run(self) -> None:
+        try:
+            await self._vitals.patiently("read events", self._session)
+        finally:
+            await self._sender.close()
+
+    async def _session(self) -> None:
+        settings = self._settings
+        self._router = Router(self._shard_count)
+        self.sources, self._acknowledged = {}, {}
+        async with (
+            open_definitions(settings) as definitions,
+            join_group(
+                settings,
+                settings.ingest_group,
+                settings.sources,
+                self._release,
+                value_deserializer=whole_batches,
+                fetch_max_bytes=_FETCH_BYTES,
+                max_partition_fetch_bytes=_PARTITION_FETCH_BYTES,
+                fetch_max_wait_ms=min(500, settings.idle // MILLISECOND // 4),
+            ) as member,
+        ):
+            self._member = member
+            try:
+                await self._read(member, definitions)
+            except OffsetOutOfRangeError as error:
+                [(partition, offset)] = error.args[0].items()
+                raise Failure(
+                    f"{partition.topic} partition {partition.partition} no longer has offset {offset}, "
+                    "where reading should go on"
+                ) from None
+            finally:
+                await self._release()
+
+    async def _read(self, member: Member, definitions: Definitions) -> None:
+        written: dict[int, int] = {}
+        while True:
+            self._vitals.moved("ingest")
+            began = time.monotonic()
+            wanted = self._pace(member)
+            patience = self._report_seconds if self.sources else _FIRST_EXPERIMENT_SECONDS
+            async with member.poll(min(1.0, patience), wanted) as fetched:
+                if member.new is not None:
+                    await self._begin(member, definitions)
+                    continue
+                earlier, written = written, await self._forward(member, definitions, fetched)
+            # Staying one round ahead keeps the log short, so that a command never waits behind a backlog.
+            await self._shards.folded(earlier)
+            if not any(source.behind for source in self.sources.values()):
+                await asyncio.sleep(began + _ROUND_SECONDS - time.monotonic())
+
+    async def _begin(self, member: Member, definitions: Definitions) -> None:
+        """Start a new assignment, unless there has never been an experiment to count for."""
+        self._vitals.resume("ingest", "read events")
+        await self._learn_definitions(definitions)
+        if definitions.deployment is None or member.new is None:
+            return
+        consumer = member.consumer
+        offsets = {partition: await consumer.committed(partition) for partition in member.new}
+        if unread := [partition for partition, offset in offsets.items() if offset is None]:
+            for partition, earliest in (await consumer.beginning_offsets(unread)).items():
+                seen = await self._shards.least_position(partition)
+                offsets[partition] = earliest if seen is None else seen
+        self.sources = {partition: Source(partition, offset, offset) for partition, offset in offsets.items()}
+        self._reported_at = 0.0
+        member.start(offsets)
+
+    async def _forward(
+        self, member: Member, definitions: Definitions, fetched: Mapping[TopicPartition, list[Any]]
+    ) -> dict[int, int]:
+        """Write one chunk to every shard, and return the offsets. Nothing more is sent until all are there."""
+        sources = self.sources
+        for source in sources.values():
+            await source.locate(member.consumer)
+        moved = any(source.position > source.reported for source in sources.values())
+        if not moved and time.monotonic() < self._reported_at + self._report_seconds:
+            await self._commit()
+            return {}
+        # Read after the fetch: then every event produced after an `apply` finds its experiment.
+        await self._learn_definitions(definitions)
+        if not sources:
+            return {}
+        settings, now = self._settings, wall.now()
+        partitions = {
+            topic: len(member.consumer.partitions_for_topic(topic) or ()) for topic in settings.sources
+        }
+        for topic, number in sources:
+            partitions[topic] = max(partitions[topic], number + 1)
+        chunks = [
+            Chunk(now, Patience(settings.idle, settings.outage), partitions, [])
+            for _ in range(self._shard_count)
+        ]
+        rejected: list[bytes] = []
+        for topic in {partition.topic for partition in fetched}:
+            batches = {p.partition: fetched[p] for p in sorted(fetched) if p.topic == topic}
+            reading = await self._vitals.patiently(
+                "decode events", partial(self._decode, topic, batches, now)
+            )
+            own = {p.partition: source for p, source in sources.items() if p.topic == topic}
+            loads, refused = reading.route(own, self._vitals.events)
+            rejected += refused
+            for shard, load in loads.items():
+                chunks[shard].loads.append(load)
+        marks = [source.take_mark() for source in sources.values()]
+        for chunk in chunks:
+            chunk.marks = marks
+        written = await self._send(list(enumerate(chunks)), rejected)
+        self._acknowledged = {partition: source.reported for partition, source in sources.items()}
+        self._reported_at = time.monotonic()
+        await self._commit()
+        return written
+
+    async def _decode(self, topic: str, batches: dict[int, list[Any]], now: int) -> Reading:
+        return Reading(topic, batches, self._decoders[topic], self._router, now)
+
+    async def _learn_definitions(self, definitions: Definitions) -> None:
+        news = await definitions.catch_up()
+        definitions.check_shards(self._shard_count)
+        if not news:
+            return
+        for define in news:
+            self._router.declare(define.experiment, define.declaration)
+        spans = [
+            d.definition.open_us for d in definitions.declared.values() if d.definition.input == "events"
+        ]
+        self._lead = max(MINUTE, min(spans, default=0) // 2)
+        # `apply` sends these too, but may be slower than our events, or may have died before it did.
+        await self._send([(shard_of(define.experiment, self._shard_count), define) for define in news], [])
+
+    async def _send(self, records: list[tuple[int, Record]], rejected: list[bytes]) -> dict[int, int]:
+        logged = log_records(self._settings.log_topic, records)
+        refusals = [Outgoing(self._settings.rejected_topic, None, message) for message in rejected]
+        offsets = await self._vitals.patiently(
+            "write the shard log", partial(self._sender.send, logged + refusals)
+        )
+        return {record.partition or 0: offset for record, offset in zip(logged, offsets, strict=False)}
+
+    def _pace(self, member: Member) -> list[TopicPartition]:
+        """Hold back the partitions that run far ahead, or memory would follow the backlog. Return the rest."""
+        waiting = far_ahead(list(self.sources.values()), self._shards.clock, self._lead)
+        wanted = [partition for partition in self.sources if partition not in waiting]
+        if self.sources:
+            member.consumer.pause(*waiting)
+            member.consumer.resume(*wanted)
+        return wanted
+
+    async def _commit(self, *, now: bool = False) -> None:
+        due = now or time.monotonic() >= self._committed_at + _COMMIT_SECONDS
+        if not (due and self._member and self._acknowledged and self._acknowledged != self._committed):
+            return
+        self._committed_at = time.monotonic()
+        try:
+            async with asyncio.timeout(_COMMIT_SECONDS):
+                await self._member.consumer.commit(self._acknowledged)
+            self._committed = self._acknowledged
+        except (KafkaError, TimeoutError) as error:
+            # The records will be read again, and the shards will drop them.
+            log.debug("could not commit: %r", error)
+
+    async def _release(self) -> None:
+        await self._commit(now=True)
+        self.sources, self._acknowledged = {}, {}

@@ -1,0 +1,92 @@
+"""Kafka clients with safe settings. aiokafka's own defaults can lose or repeat records."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+
+from orts_worker.stream.settings import Settings
+
+# An allocation with thousands of arms is the largest record that we write.
+LARGEST_RECORD = 8 << 20
+
+_STOP_SECONDS = 1.0
+_SEND_SECONDS = 30.0
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    partition: int | None = None
+
+
+async def stop(client: AIOKafkaConsumer | AIOKafkaProducer) -> None:
+    """Stop a client, giving up where it would wait for ever on a broker that is away."""
+    stopping = asyncio.ensure_future(asyncio.gather(client.stop(), return_exceptions=True))
+    await asyncio.wait([stopping], timeout=_STOP_SECONDS)
+
+
+@asynccontextmanager
+async def open_consumer(settings: Settings, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
+    safe = {"enable_auto_commit": False, "auto_offset_reset": "none", "isolation_level": "read_committed"}
+    consumer = AIOKafkaConsumer(**settings.kafka_options(), **safe | options)
+    try:
+        await consumer.start()
+        yield consumer
+    finally:
+        await stop(consumer)
+
+
+class Sender:
+    """A producer that is thrown away after a failure, so that no later record overtakes a failed one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._producer: AIOKafkaProducer | None = None
+        self._starting = asyncio.Lock()
+
+    async def send(self, records: Sequence[Outgoing]) -> list[int]:
+        """Return the records' offsets once all are acknowledged. If this raises, any of them may be written."""
+        if not records:
+            return []
+        producer = await self._started()
+        acknowledgements = []
+        try:
+            for topic, key, value, partition in records:
+                acknowledgements.append(await producer.send(topic, value, key, partition))
+            # An idempotent producer never gives up by itself.
+            async with asyncio.timeout(_SEND_SECONDS):
+                return [
+                    (await asyncio.shield(acknowledgement)).offset for acknowledgement in acknowledgements
+                ]
+        except Exception:
+            asyncio.gather(*acknowledgements, return_exceptions=True)
+            if self._producer is producer:
+                await self.close()
+            raise
+
+    async def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer:
+            await stop(producer)
+
+    async def _started(self) -> AIOKafkaProducer:
+        async with self._starting:
+            if self._producer is None:
+                producer = AIOKafkaProducer(
+                    **self._settings.kafka_options(),
+                    enable_idempotence=True,
+                    max_request_size=LARGEST_RECORD,
+                    max_batch_size=256 << 10,
+                )
+                try:
+                    async with asyncio.timeout(_SEND_SECONDS):
+                        await producer.start()
+                except BaseException:
+                    await stop(producer)
+                    raise
+                self._producer = producer
+            return self._producer

@@ -1,0 +1,80 @@
+"""From one topic's fetched records to each shard's load."""
+
+from collections import Counter
+from collections.abc import Mapping
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from orts_worker.batching.table import Column
+from orts_worker.engine.inbox import source_of
+from orts_worker.engine.records import OFFSET_BITS, Load
+from orts_worker.engine.router import Router
+from orts_worker.messages.events import Events
+from orts_worker.messages.formats import Decoder
+from orts_worker.messages.outputs import Rejected
+from orts_worker.messages.times import MILLISECOND
+from orts_worker.stream.sources import Source
+
+# Enough to see what is wrong. The topic, partition and offset lead to the rest.
+_REJECTED_BYTES = 2_000
+
+_value, _offset, _timestamp, _headers = map(attrgetter, ("value", "offset", "timestamp", "headers"))
+
+
+class Reading:
+    """`fetched` maps each partition's number, in order, to its record batches."""
+
+    def __init__(
+        self, topic: str, fetched: Mapping[int, list[Any]], decoder: Decoder, router: Router, now: int
+    ) -> None:
+        self._topic = topic
+        self._router = router
+        self._now = now
+        self._partitions = list(fetched)
+        batches = [[batch.value for batch in partition] for partition in fetched.values()]
+        sizes = [sum(map(len, partition)) for partition in batches]
+        self._starts = np.cumsum([0, *sizes])
+        records = list(chain.from_iterable(chain.from_iterable(batches)))
+        self._values = list(map(_value, records))
+        self._stamps = np.fromiter(map(_timestamp, records), np.int64, len(records))
+        offsets = np.fromiter(map(_offset, records), np.int64, len(records))
+        self._places = np.repeat(np.array(self._partitions) << OFFSET_BITS, sizes) | offsets
+        headers = list(map(_headers, records)) if decoder.needs_headers else None
+        self._events = decoder.decode(self._values, self._stamps, now, headers, router.goals)
+
+    def route(
+        self, sources: Mapping[int, Source], outcomes: Counter[str]
+    ) -> tuple[dict[int, Load], list[bytes]]:
+        """Return the loads and the messages for the rejected topic, and tell the sources how far they are."""
+        events = self._events
+        routed = self._router.route(self._topic, events.placed(self._places.take))
+        misfits = self._places.searchsorted([place for place, _ in routed.rejections]).tolist()
+        causes = dict(events.rejections) | dict(zip(misfits, (c for _, c in routed.rejections), strict=True))
+        usable = len(events.counts) + self._report_times(events, list(causes), sources)
+        outcomes["rejected"] += len(causes)
+        outcomes["undeclared"] += routed.undeclared
+        outcomes["accepted"] += usable - routed.undeclared
+        outcomes["other"] += max(0, len(self._values) - usable - len(events.rejections) - len(misfits))
+        return routed.loads, [self._rejected(row, causes[row]) for row in sorted(causes)]
+
+    def _report_times(self, events: Events, rejected: list[int], sources: Mapping[int, Source]) -> int:
+        times: Column = np.zeros(len(self._values), np.int64)
+        for kind in (events.links, events.conversions, events.exposures):
+            times[kind["row"]] = kind["time"]
+        times[rejected] = 0
+        stamps = np.where(self._stamps < 0, self._now, self._stamps * MILLISECOND)
+        for partition, start, end in zip(self._partitions, self._starts, self._starts[1:], strict=False):
+            timed = times[start:end].nonzero()[0] + start
+            sources[partition].observe(times[timed], stamps[timed], self._now)
+        return int(np.count_nonzero(times))
+
+    def _rejected(self, row: int, cause: str) -> bytes:
+        partition, offset = source_of(int(self._places[row]))
+        record = (self._values[row] or b"")[:_REJECTED_BYTES].decode(errors="backslashreplace")
+        return msgspec.json.encode(
+            Rejected(topic=self._topic, partition=partition, offset=offset, cause=cause, record=record)
+        )

@@ -1,0 +1,176 @@
+"""The shards that this worker owns: claiming them, and handing their log to the agent that folds it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiokafka import TopicPartition
+from redis.asyncio import Redis
+
+from orts_worker.batching.clock import Clock
+from orts_worker.stream.group import Member, join_group
+from orts_worker.stream.kafka import Sender
+from orts_worker.stream.owner import Owner
+from orts_worker.stream.published import Published
+from orts_worker.stream.settings import Settings
+from orts_worker.stream.store import FenceLost, Store
+from orts_worker.stream.vitals import Vitals
+
+log = logging.getLogger(__name__)
+
+_FETCH_BYTES = 16 << 20
+_PARTITION_FETCH_BYTES = 4 << 20
+_POLL_SECONDS = 0.5
+_FIRST_POLL_SECONDS = 0.05
+_UPKEEP_SECONDS = 2.0
+
+
+@dataclass
+class Delivery:
+    """One fetch of the shard log, perhaps empty. The last of an assignment asks for a checkpoint."""
+
+    owners: dict[int, Owner]
+    records: Mapping[TopicPartition, list[Any]]
+    last: bool = False
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Shards:
+    """`run` feeds deliveries to `deliver`. Only `take`, which the agent calls with each, changes a shard."""
+
+    def __init__(
+        self, settings: Settings, shard_count: int, redis: Redis, published: Published, vitals: Vitals
+    ) -> None:
+        self.owners: dict[int, Owner] = {}
+        self._settings = settings
+        self._stores = [Store(redis, settings.name, shard) for shard in range(shard_count)]
+        self._redis = redis
+        self._published = published
+        self._vitals = vitals
+        self._sender = Sender(settings)
+        self._progress = asyncio.Condition()
+        self._fenced_out = False
+        self._upkeep_at = 0.0
+        self._misstated: set[tuple[str, int | None]] = set()
+        vitals.waiting["shards"] = "joining the shards group"
+
+    @property
+    def clock(self) -> Clock:
+        """Every shard hears of every event partition, so any one's clock tells of them all."""
+        return next((owner.shard.head.clock for owner in self.owners.values() if owner.caught_up), Clock())
+
+    async def run(self, deliver: Callable[[Delivery], Awaitable[None]]) -> None:
+        self._deliver = deliver
+        try:
+            while True:
+                await self._vitals.patiently("read the shard log", self._session)
+                log.warning("another worker has a shard, or Redis has lost state; claiming the shards anew")
+        finally:
+            await self._sender.close()
+
+    async def take(self, delivery: Delivery) -> None:
+        owners = delivery.owners
+        for partition, records in delivery.records.items():
+            if owner := owners.get(partition.partition):
+                owner.fold(records)
+                # Let heartbeats and probes through.
+                await asyncio.sleep(0)
+        await self._announce_progress()
+        upkeep = time.monotonic() >= self._upkeep_at + _UPKEEP_SECONDS
+        if upkeep:
+            self._upkeep_at = time.monotonic()
+            self._correct_topic(owners)
+        await asyncio.gather(
+            *(self._attend(owners, owner, upkeep, delivery.last) for owner in list(owners.values()))
+        )
+        self._vitals.moved("shards")
+
+    async def folded(self, offsets: Mapping[int, int]) -> None:
+        """Wait until this worker's shards have folded the log up to and including these offsets."""
+        async with self._progress:
+            await self._progress.wait_for(
+                lambda: all(owner.offset > offsets.get(shard, -1) for shard, owner in self.owners.items())
+            )
+
+    async def least_position(self, source: TopicPartition) -> int | None:
+        """How far the checkpoint that is furthest behind has read an event partition, if any knows of it."""
+        positions = [(await store.clock()).position(*source) for store in self._stores]
+        return min(filter(None, positions), default=None)
+
+    async def _session(self) -> None:
+        """Returns when a shard was fenced out. Only the group can say whether it is still ours to claim."""
+        settings = self._settings
+        self._fenced_out = False
+        async with join_group(
+            settings,
+            settings.shards_group,
+            [settings.log_topic],
+            self._release,
+            fetch_max_bytes=_FETCH_BYTES,
+            max_partition_fetch_bytes=_PARTITION_FETCH_BYTES,
+        ) as member:
+            try:
+                handed: Delivery | None = None
+                while not self._fenced_out:
+                    async with member.poll(_POLL_SECONDS if handed else _FIRST_POLL_SECONDS) as fetched:
+                        if member.new is not None:
+                            await self._claim(member, member.new)
+                        handed = Delivery(self.owners, fetched)
+                        await self._deliver(handed)
+                    await handed.done.wait()
+            finally:
+                await self._release()
+
+    async def _claim(self, member: Member, partitions: list[TopicPartition]) -> None:
+        starts = await member.consumer.beginning_offsets(partitions) if partitions else {}
+        ends = await member.consumer.end_offsets(partitions) if partitions else {}
+        owners = {}
+        for partition in partitions:
+            shard = partition.partition
+            store = Store(self._redis, self._settings.name, shard)
+            try:
+                owners[shard] = await Owner.claim(shard, store, starts[partition], ends[partition])
+            except FenceLost:
+                self._fenced_out = True
+                return
+        self.owners = owners
+        member.start({partition: owners[partition.partition].offset for partition in partitions})
+        log.info("owns the shards %s", sorted(owners))
+        self._vitals.resume("shards", "read the shard log")
+
+    async def _release(self) -> None:
+        owners, self.owners = self.owners, {}
+        await self._announce_progress()
+        if owners:
+            self._vitals.waiting["shards"] = "waiting for an assignment of shards"
+            await self._deliver(last := Delivery(owners, {}, last=True))
+            await last.done.wait()
+
+    async def _attend(self, owners: dict[int, Owner], owner: Owner, upkeep: bool, last: bool) -> None:
+        try:
+            if last or owner.needs_settling():
+                await owner.settle(self._settings, self._sender, self._vitals)
+            if last or upkeep:
+                await self._vitals.patiently(
+                    "checkpoint", owner.store.release if last else owner.store.show_alive
+                )
+        except FenceLost:
+            del owners[owner.number]
+            self._fenced_out = self._fenced_out or owners is self.owners
+
+    def _correct_topic(self, owners: dict[int, Owner]) -> None:
+        """Publish again over what a woken worker left. A second look tells that from a message still on its way."""
+        earlier, self._misstated = self._misstated, set()
+        if self._published.problem:
+            return
+        for owner in owners.values():
+            misstated = owner.misstated(self._published.last_versions) if owner.caught_up else set()
+            owner.unpublished.allocations.update(key for key, _ in misstated & earlier)
+            self._misstated |= misstated - earlier
+
+    async def _announce_progress(self) -> None:
+        async with self._progress:
+            self._progress.notify_all()

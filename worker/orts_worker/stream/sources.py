@@ -1,0 +1,76 @@
+"""The event partitions that one worker reads, and what it reports of each."""
+
+from dataclasses import dataclass, field
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+
+from orts_worker.batching.clock import Clock, Mark
+from orts_worker.batching.progress import Progress
+from orts_worker.batching.table import Column
+from orts_worker.messages.times import MILLISECOND
+
+# A live partition is always a little behind. With more records than this to go, it is catching up.
+_BEHIND = 5_000
+
+
+@dataclass
+class Source:
+    partition: TopicPartition
+    # All before `reported` is in the shard log, and all before `position` has been fetched.
+    reported: int
+    position: int
+    lag: int | None = None
+    heard_at: int | None = None
+    event_time: int | None = None
+    delivered: bool = False
+    progress: Progress = field(default_factory=Progress)
+
+    async def locate(self, consumer: AIOKafkaConsumer) -> None:
+        """Note where the last fetch left the partition."""
+        self.position = await consumer.position(self.partition)
+        end = consumer.last_stable_offset(self.partition)
+        if end is not None:
+            self.lag = max(0, end - self.position)
+            self.heard_at = consumer.last_poll_timestamp(self.partition) * MILLISECOND
+
+    def observe(self, times: Column, stamps: Column, now: int) -> None:
+        if len(times):
+            self.delivered = True
+            self.progress.add(times, stamps, now)
+
+    def take_mark(self) -> Mark:
+        drained = self.lag == 0
+        if self.position > self.reported:
+            self.event_time = self.progress.time(drained) or self.event_time
+        mark = Mark(
+            self.partition.topic,
+            self.partition.partition,
+            start=self.reported,
+            end=self.position,
+            delivered=self.delivered,
+            progress=self.event_time,
+            drained_at=self.heard_at if drained else None,
+            behind=self.behind,
+        )
+        self.reported, self.delivered = self.position, False
+        return mark
+
+    @property
+    def behind(self) -> bool:
+        return self.lag is None or self.lag > _BEHIND
+
+
+def far_ahead(sources: list[Source], clock: Clock, lead: int) -> set[TopicPartition]:
+    """The partitions that should wait for the slowest one with a backlog, on this worker or another.
+
+    Waiting for one that is fully read would stop the deliveries that make it idle.
+    """
+    own = {source.partition for source in sources}
+    backlogs = [source.event_time for source in sources if source.behind]
+    for topic in clock.subscribed:
+        others = enumerate(clock.topics[topic].sources)
+        backlogs += [s.progress for index, s in others if s.behind and (topic, index) not in own]
+    slowest = min(filter(None, backlogs), default=None)
+    if slowest is None:
+        return set()
+    return {s.partition for s in sources if s.event_time and s.event_time > slowest + lead}

@@ -1,0 +1,71 @@
+"""How the worker is doing, for the probes and the metrics."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from aiokafka.errors import KafkaError
+
+from orts_worker.messages.formats import RegistryUnavailable
+from orts_worker.stream.redis_client import REDIS_AWAY
+
+log = logging.getLogger(__name__)
+
+_STUCK_SECONDS = 120.0
+_FIRST_RETRY_SECONDS = 0.1
+_LAST_RETRY_SECONDS = 2.0
+
+_T = TypeVar("_T")
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether waiting can cure the error."""
+    if isinstance(error, KafkaError):
+        return bool(error.retriable)
+    return isinstance(error, (*REDIS_AWAY, TimeoutError, ConnectionError, RegistryUnavailable))
+
+
+class Vitals:
+    def __init__(self) -> None:
+        # What each part of the worker is waiting for. It is ready when nothing is.
+        self.waiting: dict[str, str] = {}
+        self.events: Counter[str] = Counter()
+        self._moved_at: dict[str, float] = {}
+
+    def moved(self, loop: str) -> None:
+        self._moved_at[loop] = time.monotonic()
+
+    def resume(self, *parts: str) -> None:
+        """Note that these wait no longer."""
+        was_waiting = bool(self.waiting)
+        for part in parts:
+            self.waiting.pop(part, None)
+        if was_waiting and not self.waiting:
+            log.info("ready")
+
+    def stuck_loops(self) -> list[str]:
+        return [loop for loop, at in self._moved_at.items() if time.monotonic() - at > _STUCK_SECONDS]
+
+    async def patiently(self, what: str, attempt: Callable[[], Awaitable[_T]]) -> _T:
+        """Repeat an attempt for as long as a server is away."""
+        delay = _FIRST_RETRY_SECONDS
+        while True:
+            try:
+                result = await attempt()
+            except Exception as error:
+                if not is_outage(error):
+                    raise
+                if what not in self.waiting:
+                    log.warning("waiting to %s: %r", what, error)
+                self.waiting[what] = f"waiting to {what}"
+            else:
+                self.resume(what)
+                return result
+            # A restart would not help a worker that waits out an outage, so it counts as healthy.
+            for loop in self._moved_at:
+                self.moved(loop)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LAST_RETRY_SECONDS)
