@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -58,10 +57,6 @@ class Deployment:
     def settle(self):
         wait_for(lambda: self.busy_share(2) < 0.1, timeout=300, what="the workers to fall idle")
 
-    def signal(self, number):
-        for worker in self.workers:
-            worker.process.send_signal(number)
-
 
 @contextmanager
 def deployed(servers, events, workers=1):
@@ -76,14 +71,13 @@ def deployed(servers, events, workers=1):
 
 def work_off_backlog(deployment, workload):
     """Seconds from the first fetch to the last allocation, and each worker's CPU seconds meanwhile."""
-    # Workers read nothing until there is an experiment. Holding them while `apply` runs gives a sharp start.
-    deployment.signal(signal.SIGSTOP)
+    before = deployment.cpu_seconds()
     deployment.apply()
-    before, start = deployment.cpu_seconds(), time.time()
-    deployment.signal(signal.SIGCONT)
     end = last_allocation_time(deployment.namespace, workload, deployment.workers)
     used = [after - earlier for after, earlier in zip(deployment.cpu_seconds(), before, strict=True)]
     check_counts(deployment.namespace, workload, deployment.workers)
+    # Workers fetch nothing until there is an experiment, so the first fetch cannot precede this.
+    start = min(when for when, _ in deployment.namespace.published("definitions"))
     return end - start, used
 
 

@@ -78,9 +78,10 @@ class Namespace:
         _await_all(self._admin.incremental_alter_configs([topic]))
 
     @contextmanager
-    def reader(self, kind, message_type):
+    def reader(self, kind, message_type=None):
         """A function that returns the next (timestamp in seconds, message) pairs, after a short wait."""
-        topic, decode = self.topic(kind), msgspec.json.Decoder(message_type).decode
+        topic = self.topic(kind)
+        decode = msgspec.json.Decoder(message_type).decode if message_type else bytes
         with Consumer(
             {**self.client, "group.id": self.topic("reader"), "enable.auto.commit": False}
         ) as consumer:
@@ -90,7 +91,7 @@ class Namespace:
                 (r.timestamp()[1] / 1000, decode(r.value())) for r in consumer.consume(100_000, 0.05)
             ]
 
-    def published(self, kind, message_type):
+    def published(self, kind, message_type=None):
         """All that the topic holds now."""
         topic = self.topic(kind)
         latest = {TopicPartition(topic, n): OffsetSpec.latest() for n in self._topics()[topic].partitions}
