@@ -71,6 +71,13 @@ class Clock(Struct):
         sources = self.topics[topic].sources if topic in self.topics else []
         return (sources[partition].position or 0) if partition < len(sources) else 0
 
+    def reposition(self, topic: str, offsets: Mapping[int, int]) -> None:
+        """`offsets` names every partition, since a topic that was created anew may have fewer."""
+        sources = self.topics[topic].sources if topic in self.topics else []
+        del sources[len(offsets) :]
+        for partition, source in enumerate(sources):
+            source.position = offsets[partition]
+
     def observe(
         self, partitions: Mapping[str, int], marks: Sequence[Mark], now: int, patience: Patience
     ) -> None:

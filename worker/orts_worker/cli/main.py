@@ -25,7 +25,9 @@ _PANELS = {
         deployment.remove,
     ],
     "Files": [
-        *(getattr(files, n) for n in ("replay", "send", "report") if hasattr(files, n)),
+        files.replay,
+        files.send,
+        files.report,
         backup.export,
         backup.import_,
     ],

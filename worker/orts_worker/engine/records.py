@@ -76,6 +76,13 @@ class Command(Struct, tag=True):
     after: list[tuple[str, int, int]] = []
 
 
+class Reposition(Struct, tag=True):
+    """An operator has accepted a break in an event topic: these partitions go on from these offsets."""
+
+    topic: str
+    offsets: dict[int, int]
+
+
 class Piece(Struct, tag=True):
     """A share of a record that is too large for Kafka. The record takes effect when all have come."""
 
@@ -85,7 +92,7 @@ class Piece(Struct, tag=True):
     data: bytes
 
 
-Record = Define | Chunk | Command | Piece
+Record = Define | Chunk | Command | Reposition | Piece
 
 _decode_record = msgspec.msgpack.Decoder(Record).decode
 

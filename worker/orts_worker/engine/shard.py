@@ -12,7 +12,7 @@ from orts_worker.engine.commands import carry_out, follow_advice
 from orts_worker.engine.experiment import Experiment, State
 from orts_worker.engine.inbox import source_of
 from orts_worker.engine.pieces import Assembly
-from orts_worker.engine.records import Chunk, Command, Define, Import, Piece, Record, Sync
+from orts_worker.engine.records import Chunk, Command, Define, Import, Piece, Record, Reposition, Sync
 from orts_worker.engine.roster import Roster
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import Counts
@@ -77,6 +77,8 @@ class Shard:
                 self._define(record)
             case Command():
                 head.waiting.append(record)
+            case Reposition():
+                head.clock.reposition(record.topic, record.offsets)
             case Chunk():
                 self._take(record)
         self._decide()

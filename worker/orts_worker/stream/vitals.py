@@ -33,6 +33,8 @@ class Vitals:
         # What each part of the worker is waiting for. It is ready when nothing is.
         self.waiting: dict[str, str] = {}
         self.events: Counter[str] = Counter()
+        # Told how many seconds each successful attempt took, such as a "checkpoint" or a "publish".
+        self.timed: Callable[[str, float], None] = lambda step, seconds: None
         self._moved_at: dict[str, float] = {}
 
     def moved(self, loop: str) -> None:
@@ -53,6 +55,7 @@ class Vitals:
         """Repeat an attempt for as long as a server is away."""
         delay = _FIRST_RETRY_SECONDS
         while True:
+            began = time.monotonic()
             try:
                 result = await attempt()
             except Exception as error:
@@ -62,6 +65,7 @@ class Vitals:
                     log.warning("waiting to %s: %r", what, error)
                 self.waiting[what] = f"waiting to {what}"
             else:
+                self.timed(what, time.monotonic() - began)
                 self.resume(what)
                 return result
             # A restart would not help a worker that waits out an outage, so it counts as healthy.
