@@ -127,7 +127,8 @@ def main() -> None:
         # In a process of its own, since a child's peak memory starts at its parent's.
         subprocess.run([sys.executable, __file__, "--make", path, "--rows", str(arguments.rows)], check=True)
         print(
-            f"| {arguments.rows:,} rows of {arguments.format} | seconds | CPU seconds | peak MB |\n|---|---|---|---|"
+            f"| {arguments.rows:,} rows of {arguments.format} | seconds | CPU seconds | peak MB |"
+            "\n|---|---|---|---|"
         )
         command = str(Path(sys.executable).with_name("orts-worker"))
         ours, counts = measure("orts-worker replay", [command, "replay", path, "--json"])

@@ -63,7 +63,8 @@ def test_spellings_of_a_time(write, replay, cell, time):
 
 
 def test_a_change_of_zone_within_a_file(write, replay):
-    text = f"{HEADER}2024-03-31T01:00:00+01:00,A,10,1\n2024-03-31T03:00:00+02:00,A,10,1\n2024-03-31T01:00:00,B,9,1"
+    cells = ("01:00:00+01:00,A", "03:00:00+02:00,A", "01:00:00,B")
+    text = HEADER + "".join(f"2024-03-31T{cell},10,1\n" for cell in cells)
     batches = replay(write("c.csv", text)).only["batches"]
     assert (batches["fitted"], batches["last"]) == (2, "2024-03-31T01:00:00Z")
 

@@ -28,7 +28,7 @@ def test_asos_running_totals(replay):
 
 
 def test_open_bandit(replay):
-    result = replay(DATA / "open-bandit" / "random_men.csv", "--batch", "1d")
+    result = replay(DATA / "open-bandit" / "random_men.csv")
     exposures, clicks = zip(*result.counts.values(), strict=True)
     assert (len(exposures), sum(exposures), sum(clicks), clicks.count(0)) == (34, 10_000, 46, 9)
     assert result.only["batches"]["fitted"] == 7

@@ -51,8 +51,8 @@ def test_a_clear_winner_under_a_moving_level(report):
     )
     page = report(f"{HEADER}{rows}e,20,control,5,0\ne,20,green,5,0\ne,21,green,5,9\n")
     for said in (
-        "green has won",
-        "Its lift over control is +20.",
+        "“green” has won",
+        "Its lift over “control” is +20.",
         "Steady",
         "Not checked",
         "1 of 21",
@@ -124,7 +124,12 @@ def test_a_live_report_draws_the_shares_that_were_served(tmp_path):
     subject = Subject(Definition(arms=("A", "B"), goal="buy"), allocation, batches, live=True)
     (tmp_path / "r.html").write_bytes(render([subject]))
     page = Page(tmp_path / "r.html")
-    for said in ("2 batches", "Check the traffic split", "Traffic to B is off", "4 Jan 2027 paused by hand"):
+    for said in (
+        "2 batches",
+        "Check the traffic split",
+        "Traffic to “B” is off",
+        "4 Jan 2027 paused by hand",
+    ):
         assert said in page.text
     (_, first), _, (_, second), *_, (_, bottom) = page.paths("share")[0]
     assert (bottom - first) / (bottom - second) == pytest.approx(2, abs=0.01)

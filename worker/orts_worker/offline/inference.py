@@ -19,6 +19,7 @@ from orts_worker.offline.reading.headers import plain
 from orts_worker.offline.recording import UNNAMED_GOAL, Recording
 
 _EXPERIMENTS_TOLD = 5
+_CONVERSIONS_PER_BATCH = 4
 _CONTROL = re.compile(r"(?i)(?<![a-z])(control|ctrl|baseline|original)(?![a-z])")
 
 
@@ -48,11 +49,11 @@ def infer_experiments(
     if len(arms) > MAX_EXPERIMENTS:
         raise InvalidInput(f"{len(arms):,} experiments are more than the limit of {MAX_EXPERIMENTS:,}")
     counted_upstream = _counted_upstream(recording)
-    batch = format_duration(usual_batch(recording.exposures["time"]))
+    batch = format_duration(_batch_length(recording))
     goals = _goals_by_experiment(recording)
     _note_lookalikes("experiments", arms, findings)
     definitions = {}
-    for key in _in_natural_order(arms):
+    for key in sorted(arms):
         if len(arms[key]) > MAX_ARMS:
             raise InvalidInput(
                 f"{key!r} would have {len(arms[key]):,} arms, and the limit is {MAX_ARMS:,}; "
@@ -83,6 +84,9 @@ def select_experiments(
         elif key in present:
             goal = definition.goal or UNNAMED_GOAL
             definitions[key] = overrides.apply(replace(definition, input="events", goal=goal))
+    valued = [key for key, each in definitions.items() if each.reward == "value" and each.input == "events"]
+    if valued and not recording.conversions["value"].sum():
+        findings.note(f"{listed(valued)} needs values, and there are none. Try --column value=HEADER.")
     return definitions
 
 
@@ -90,7 +94,8 @@ def declared_among(present: Collection[str], declared: Collection[str], findings
     known = [key for key in present if key in declared]
     if not known:
         raise InvalidInput(
-            f"the files have rows for {listed(list(present))}, but the experiments are {listed(list(declared))} "
+            f"the files have rows for {listed(list(present))}, "
+            f"but the experiments are {listed(list(declared))} "
             "(--experiment names that of files without an experiment column)"
         )
     if others := [key for key in present if key not in declared]:
@@ -117,6 +122,13 @@ def _counted_upstream(recording: Recording) -> dict[str, dict[str, Any]]:
         }
         for key in times
     }
+
+
+def _batch_length(recording: Recording) -> int:
+    """Hours without a conversion would be skipped, so thin traffic gets days."""
+    span = recording.end - recording.start
+    thin = span > 2 * DAY and len(recording.conversions) < _CONVERSIONS_PER_BATCH * span / HOUR
+    return DAY if thin else usual_batch(recording.exposures["time"])
 
 
 def _goals_by_experiment(recording: Recording) -> dict[str, Counter[str]]:
@@ -159,13 +171,13 @@ def _note_lookalikes(what: str, names: Iterable[str], findings: Findings) -> Non
 
 def _tell(definitions: Mapping[str, Definition], findings: Findings) -> None:
     findings.note(
-        f"With no experiments file, assumed {counted(len(definitions), 'experiment')} with the default settings."
+        f"With no experiments file, assumed {counted(len(definitions), 'experiment')} with default settings."
     )
     for key, definition in list(definitions.items())[:_EXPERIMENTS_TOLD]:
         rules = (
             f"each period is a batch and the reward is the {definition.reward}"
             if definition.input == "counts"
-            else f"the goal is {definition.goal!r}, a batch {definition.batch} and the window {definition.window}"
+            else f"goal {definition.goal!r}, batch {definition.batch}, window {definition.window}"
         )
         findings.note(
             f"{key!r}: {counted(len(definition.arms), 'arm')}, reference {definition.arms[0]!r}; {rules}."

@@ -62,7 +62,7 @@ class Recording:
         return arms
 
     def name_goals(self, definitions: Mapping[str, Definition], given: str | None) -> None:
-        """A conversion that names no goal has the given one, or else that of the experiments it is meant for."""
+        """A conversion that names no goal has the given one, or that of the experiments it is meant for."""
         goals = {key: definition.goal for key, definition in definitions.items() if definition.goal}
         exposed = {key for key, _ in self.exposure_labels}
         for label, (goal, experiment) in enumerate(self.conversion_labels):

@@ -88,7 +88,7 @@ class ChunkReader:
 
     def _without_blanks(self, cells: pl.DataFrame) -> pl.DataFrame:
         """Drop the rows that are empty wherever we look."""
-        # A line of spaces has one cell. Looking into the cells is slow, so first see whether there is any need.
+        # A line of spaces has one cell. Looking into the cells is slow, so first see if there is any need.
         if not self._table.padded or sum(not column.has_nulls() for column in cells.drop("row")) > 1:
             return cells
         return cells.filter(pl.any_horizontal(pl.exclude("row").str.contains(r"\S").fill_null(False)))

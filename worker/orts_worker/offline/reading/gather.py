@@ -136,8 +136,9 @@ class Gatherer:
         if not sheet.has("unit"):
             if len(odd := rows.filter(~_outcome.is_in([0.0, 1.0]))):
                 raise InvalidInput(
-                    f"{self._findings.place(odd['row'][0])}: one impression cannot have {odd['conversions'][0]:g} "
-                    "conversions; name the column of exposures or of units, as in --column exposures=HEADER"
+                    f"{self._findings.place(odd['row'][0])}: one impression cannot have "
+                    f"{odd['conversions'][0]:g} conversions; "
+                    "name the column of exposures or of units, as in --column exposures=HEADER"
                 )
             self._findings.note(
                 f"{sheet.table.path.name} has no unit, so each row is an impression of its own."

@@ -18,7 +18,7 @@ _USUAL = {
     "date": "date eventdate day dt period week month batch hour",
     "type": "type action eventtype event",
     "goal": "goal eventname",
-    "value": "value revenue amount ordervalue",
+    "value": "revenue value amount ordervalue",
     "exposures": "exposures impressions visitors users views sessions visits pageviews trials participants "
     "samplesize sent n",
     "conversions": "conversions converted conversion isconverted convert events successes purchases orders "

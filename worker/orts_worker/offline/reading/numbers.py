@@ -14,7 +14,7 @@ def _grammar(decimal: str, thousands: str) -> str:
 
 
 def read_numbers(cells: pl.Series, *, whole: bool, separator: str | None) -> tuple[pl.Series, str]:
-    """The numbers, with null for an empty cell and NaN for an unreadable one, and what is wrong with those."""
+    """The numbers, null where empty and NaN where unreadable, and what is wrong with the unreadable."""
     if cells.dtype != pl.String:
         return cells.cast(pl.Float64).fill_nan(None), "is not a number"
     distinct = cells.drop_nulls().unique()

@@ -99,7 +99,7 @@ def open_workbook(path: Path, named: Named) -> Table:
     name, number, headers = max(rows, key=lambda row: _likeness(row[2], named))
     if twins := [other for other, _, cells in rows if other != name and cells == headers]:
         raise InvalidInput(
-            f"{path} has the same table on the sheets {name!r} and {twins[0]!r}; save each as a file of its own"
+            f"{path} has the same table on the sheets {name!r} and {twins[0]!r}; save them as two files"
         )
     sheet = sheets[name].slice(number)
     return Table(

@@ -98,9 +98,10 @@ class Charts:
         for arm in list(self.colours)[1:]:
             estimate, variance = self._estimates(arm)
             curves[arm] = _Curve.around(estimate - level, variance + noise)
-        plot = self._banded(
-            curves, lambda contrast: f"{contrast:+.6g}".replace("-", "−") if contrast else "0", -math.inf, 0.0
-        )
+        # On no finer a scale than the level moves on, so that the two charts can be compared.
+        known = level[np.isfinite(level)]
+        reach = float(np.ptp(known)) / 2 if len(known) else 0.0
+        plot = self._banded(curves, _spell_contrast, -math.inf, -reach, reach)
         if plot:
             plot.line("zero", _REFERENCE, np.array(plot.times), np.zeros(2), self.reference)
         return plot
@@ -172,7 +173,7 @@ class _Curve(NamedTuple):
 
 
 class LiftAxis:
-    """Places lifts on one scale, in percent of its width. It is in log ratios, so halving mirrors doubling."""
+    """Places lifts on one scale, in percent of its width. Halving mirrors doubling."""
 
     def __init__(self, lifts: Sequence[Interval]) -> None:
         ends = [_log_ratio(end) for lift in lifts for end in (lift.low, lift.high)]
@@ -180,6 +181,10 @@ class LiftAxis:
 
     def place(self, lift: float) -> str:
         return f"{np.interp(_log_ratio(lift), self._span, (3, 97)):.1f}%"
+
+
+def _spell_contrast(contrast: float) -> str:
+    return f"{contrast:+.6g}".replace("-", "−") if contrast else "0"
 
 
 def _log_ratio(lift: float) -> float:

@@ -11,10 +11,12 @@ from orts_worker.bandit.inputs import Array
 from orts_worker.messages.times import DAY, HOUR, MINUTE, SECOND, to_datetime
 from orts_worker.offline.reading.moments import ORIGIN, Clock
 
+# A point between two gaps is drawn as a small ring, and its band as a bar.
+_DOT = "m-1 0a1 1 0 0 0 2 0a1 1 0 0 0 -2 0"
 _TIME_STEPS = (
     *(count * unit for unit in (SECOND, MINUTE) for count in (1, 5, 15, 30)),
     *(count * HOUR for count in (1, 3, 6, 12)),
-    *(count * DAY for count in (1, 2, 7, 14, 28, 56, 91, 182, 365, 1826)),
+    *(count * DAY for count in (1, 2, 3, 7, 14, 28, 56, 91, 182, 365, 1826)),
 )
 
 
@@ -54,15 +56,19 @@ class Plot:
         return self.height - 24
 
     def area(self, kind: str, colour: str, times: Array, low: Array, high: Array, title: str = "") -> None:
-        shapes = (
-            f"M{self._points(times[run], high[run])} {self._points(times[run][::-1], low[run][::-1])}Z"
-            for run in _runs(low + high)
-        )
+        shapes = []
+        for run in _runs(low + high):
+            start, lone = run.start, run.stop - run.start == 1
+            edge = np.array([-1, 1]) * (self.times[1] - self.times[0]) / 150
+            at, rows = (times[start] + edge, [start, start]) if lone else (times[run], run)
+            shapes.append(f"M{self._points(at, high[rows])} {self._points(at[::-1], low[rows][::-1])}Z")
         self.marks.append(Mark(kind, colour, "".join(shapes), title))
 
     def line(self, kind: str, colour: str, times: Array, values: Array, title: str = "") -> None:
-        # With round caps, the step of no length draws a lone point.
-        shapes = (f"M{self._points(times[run], values[run])}h0" for run in _runs(values))
+        shapes = (
+            f"M{self._points(times[run], values[run])}{_DOT * int(run.stop - run.start == 1)}"
+            for run in _runs(values)
+        )
         self.marks.append(Mark(kind, colour, "".join(shapes), title))
 
     def value_ticks(self) -> list[tuple[float, str]]:

@@ -28,21 +28,17 @@ def skip_reason(reason: str | None) -> str:
 def headline(subject: Subject) -> str:
     allocation = subject.allocation
     if allocation.winner:
-        return f"Concluded: {allocation.winner} gets all the traffic."
+        return f"Concluded: “{allocation.winner}” gets all the traffic."
     if allocation.checks.sample_ratio == "mismatch":
         return "Check the traffic split before acting on these figures."
     if allocation.advice.winner:
-        return f"{allocation.advice.winner} has won, by the stop rule."
-    if not allocation.batches.fitted or allocation.leader is None:
+        return f"“{allocation.advice.winner}” has won, by the stop rule."
+    if not allocation.batches.fitted or allocation.leader is None or len(allocation.arms) < 2:
         return "There is nothing to judge by yet."
     best = allocation.arms[allocation.leader].p_best or 0.0
-    if best > subject.definition.rules.stop_above:
-        return f"{allocation.leader} is very likely the best arm."
-    return (
-        f"{allocation.leader} leads, but it is too early to call."
-        if best >= 0.6
-        else "No arm is clearly ahead."
-    )
+    if best < 0.75:
+        return "No arm is clearly ahead."
+    return f"“{allocation.leader}” {'is well ahead' if best > 0.95 else 'leads'}, but has not yet won."
 
 
 def advice(subject: Subject) -> list[str]:
@@ -50,10 +46,10 @@ def advice(subject: Subject) -> list[str]:
     lines = []
     if allocation.batches.fitted and allocation.leader is not None:
         leader = allocation.arms[allocation.leader]
-        lines.append(f"The chance that {allocation.leader} is the best arm is {chance(leader.p_best)}.")
+        lines.append(f"The chance that “{allocation.leader}” is the best arm is {chance(leader.p_best)}.")
         if leader.lift and allocation.leader != allocation.reference:
             lines[-1] += (
-                f" Its lift over {allocation.reference} is {signed(leader.lift.estimate)} "
+                f" Its lift over “{allocation.reference}” is {signed(leader.lift.estimate)} "
                 f"(95% interval {signed(leader.lift.low)} to {signed(leader.lift.high)})."
             )
     if not allocation.winner:
@@ -67,7 +63,8 @@ def advice(subject: Subject) -> list[str]:
         )
         if drop := allocation.advice.drop:
             lines.append(
-                f"You can drop {_some(drop)}: the chance of being best has stayed under {rules.drop_below * 100:g}%."
+                f"You can drop {_some(drop)}: "
+                f"the chance of being best has stayed under {rules.drop_below * 100:g}%."
             )
     if stalled := allocation.checks.stalled_arms:
         lines.append(
@@ -123,7 +120,7 @@ def _sample_ratio(subject: Subject) -> Check:
             name, "As published", "good", "Each arm got the share of traffic that was published for it."
         )
     if found.sample_ratio == "mismatch":
-        text = f"Traffic to {_some(found.mismatched_arms)} is off its share. Check the router and the exposure events."
+        text = f"Traffic to {_some(found.mismatched_arms)} is off its share. Check the router."
         return Check(name, "Mismatch", "bad", text)
     return Check(name, "Unknown", "unknown", "Too few exposures have been served under known shares.")
 
@@ -145,4 +142,6 @@ def _skipped(subject: Subject) -> Check:
 
 
 def _some(arms: list[str]) -> str:
-    return ", ".join(arms[:6]) + (f" and {len(arms) - 6:,} more" if len(arms) > 6 else "")
+    return ", ".join(f"“{arm}”" for arm in arms[:6]) + (
+        f" and {len(arms) - 6:,} more" if len(arms) > 6 else ""
+    )

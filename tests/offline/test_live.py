@@ -1,0 +1,95 @@
+"""`send` and `report`, against a worker."""
+
+import json
+import random
+
+import pytest
+from typer.testing import CliRunner
+
+from orts_worker.cli.main import app
+from orts_worker.messages.errors import InvalidInput
+from tests.plain import HOUR, T0, plain_join, untidy_stream
+from tests.servers import wait_for
+from tests.stream.deployment import Deployment
+
+ARMS = ["control", "green"]
+EXPERIMENTS = {
+    # With no grace, an event that `send` let fall behind would be late.
+    "checkout": {"arms": ARMS, "goal": "purchase", "window": "2h", "grace": "0s"},
+    "banner": {"arms": ["A", "B"], "input": "counts"},
+    "headline": {"arms": ["A", "B"], "goal": "click"},
+}
+
+
+@pytest.fixture(scope="module")
+def live(servers, tmp_path_factory):
+    with Deployment(servers, tmp_path_factory.mktemp("live")) as deployment:
+        deployment.event_topics(events=4)
+        deployment.apply(EXPERIMENTS)
+        deployment.start_worker()
+        yield deployment
+
+
+@pytest.fixture
+def command(live, monkeypatch):
+    """In this process, which saves each command's imports."""
+    for name, value in live.environment.items():
+        monkeypatch.setenv(name, value)
+
+    def command(*arguments):
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return command
+
+
+def test_a_shuffled_file_is_counted_in_full_and_refused_once_closed(live, command, write):
+    events = untidy_stream(20_000, ["checkout"], ARMS, "purchase", hours=24, window=2 * HOUR)
+    expected = plain_join(events, "checkout", ARMS, "purchase", HOUR, 2 * HOUR)
+    random.Random(0).shuffle(events)
+    assert f"Sent {len(events):,} events" in command("send", write("e.jsonl", events))
+    wait_for(lambda: live.batches("checkout"))
+    command("close", "checkout", "--yes")
+    assert live.batches("checkout") == expected
+    counts = json.loads(command("status", "checkout", "--json"))["events"]
+    assert counts["late_exposures"] == 0
+
+    with pytest.raises(InvalidInput, match=r"have closed.*Nothing was sent.*replay"):
+        command("send", "e.jsonl")
+    assert len(live.read("events")) == len(events)
+
+    page = command("report", "checkout")
+    assert f"{len(expected)} batches" in page
+    assert "closed" in page
+
+
+def test_counts_sent_twice_count_once(live, command, write):
+    write("c.csv", "date,arm,visitors,clicks\n2024-03-02,A,100,9\n2024-03-01,A,100,5\n2024-03-01,B,90,7\n")
+    for _ in range(2):
+        command("send", "c.csv", "--experiment", "banner")
+    start = 1_709_251_200_000
+    expected = {start: {"A": (100, 5), "B": (90, 7)}, start + 24 * HOUR: {"A": (100, 9)}}
+    wait_for(lambda: live.batches("banner") == expected)
+    assert not live.read("rejected")
+
+
+def test_outcomes_with_no_times_are_sent_as_of_now(live, command, write):
+    command("send", write("headline.csv", "arm,clicked\nA,1\nA,0\nB,0\n"))
+    command("close", "headline", "--yes")
+    assert list(live.batches("headline").values()) == [{"A": (2, 1), "B": (1, 0)}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("banner.csv", "arm,visitors,clicks\nC,9,1\n", "no arm 'C'"),
+        ("banner.csv", "arm,clicked\nA,1\n", "input: counts"),
+        ("other.csv", "arm,visitors,clicks\nA,9,1\n", "--experiment"),
+        ("banner.csv", "date,arm,visitors,clicks\n2099-01-01,A,9,1\n", "future"),
+        ("orders.csv", f"user,time\n1,{T0}\n", "choose among 'click', 'purchase' with --goal"),
+    ],
+)
+def test_what_the_worker_would_not_count_is_not_sent(command, write, name, text, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        command("send", write(name, text))
