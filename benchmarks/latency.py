@@ -73,11 +73,15 @@ def closing_together(servers, _):
             deployment.apply()
             events.send_events()
             deployment.settle()
-            start = time.time()
+            [before], start = deployment.cpu_seconds(), time.time()
             events.send_closing_events()
             end = last_allocation_time(deployment.namespace, workload, deployment.workers)
+            [after] = deployment.cpu_seconds()
             check_counts(deployment.namespace, workload, deployment.workers)
-    return "1,000 experiments closing at once", f"all published in {end - start:.2f} s"
+    return (
+        "1,000 experiments closing at once",
+        f"published in {end - start:.2f} s ({after - before:.2f} CPU seconds)",
+    )
 
 
 def idle(servers, options):

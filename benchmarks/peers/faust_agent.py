@@ -8,7 +8,9 @@ import uvloop
 from benchmarks.peers.job import Join
 from benchmarks.peers.settings import JOB
 
-asyncio.set_event_loop(uvloop.new_event_loop())
+# As a policy, so that Faust's consumer thread gets one too.
+asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+asyncio.set_event_loop(asyncio.new_event_loop())
 app = faust.App(
     JOB.name,
     broker=f"kafka://{JOB.kafka}",
