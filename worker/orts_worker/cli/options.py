@@ -1,54 +1,80 @@
 """The settings, each a flag and an environment variable."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
+from orts_worker.cli import kinds
+from orts_worker.cli.kinds import DURATION, FILE, LIST, NAME, NUMBER, PASSWORD, SECRET_FILE, SECRET_URL, Kind
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.times import format_duration, parse_duration
+from orts_worker.stream.access import MECHANISMS, PROTOCOLS, variable
 from orts_worker.stream.settings import Settings
 
 Command = Callable[..., None]
+_Table = dict[str, tuple[Kind, str]]
 
 
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
+def _tls(server: str) -> _Table:
+    return {
+        f"{server}_ca_file": (FILE, "The authorities to trust."),
+        f"{server}_cert_file": (FILE, "A client certificate."),
+        f"{server}_key_file": (FILE, "Its private key."),
+        f"{server}_key_password": (PASSWORD, "The key's password."),
+        f"{server}_check_hostname": (kinds.SWITCH, "Verify host names."),
+    }
 
 
-def _whole_number(text: str) -> int:
-    if not text.isdecimal():
-        raise InvalidInput(f"{text!r} is not a whole number")
-    return int(text)
-
-
-class _Kind(NamedTuple):
-    metavar: str
-    read: Callable[[str], object] = str
-    show: Callable[[Any], str] = str
-
-
-_DURATION = _Kind("DURATION", parse_duration, format_duration)
-_LIST = _Kind("A,B", _names, ",".join)
-
-_DEPLOYMENT = {
-    "kafka_brokers": (_LIST, "Kafka's bootstrap servers."),
-    "redis_url": (_Kind("URL"), "Where the state is kept."),
-    "name": (_Kind("NAME"), "The prefix of every topic, consumer group and Redis key."),
-    "event_topics": (_LIST, "The topics that carry events. By default, <name>.events."),
-    "event_format": (_Kind("FORMAT"), "native, segment, posthog, a mapping file, or TOPIC=FORMAT,..."),
-    "schema_registry_url": (_Kind("URL"), "For Avro and JSON Schema events."),
-    "shards": (_Kind("N", _whole_number), "The shard log's partitions, when it is created."),
-    "log_retention": (_DURATION, "How long the shard log is kept, when it is created."),
+_DEPLOYMENT: _Table = {
+    "kafka_brokers": (LIST, "Kafka's bootstrap servers."),
+    "redis_url": (SECRET_URL, "Where the state is kept."),
+    "name": (NAME, "The prefix of every topic, consumer group and Redis key."),
+    "event_topics": (LIST, "The topics that carry events. By default, <name>.events."),
+    "event_format": (Kind("FORMAT"), "native, segment, posthog, a mapping file, or TOPIC=FORMAT,..."),
+    "schema_registry_url": (SECRET_URL, "For Avro and JSON Schema events."),
+    "shards": (NUMBER, "The shard log's partitions, when it is created."),
+    "replicas": (NUMBER, "Of each topic, when it is created. By default 3, or all brokers if fewer."),
+    "log_retention": (DURATION, "How long the shard log is kept, when it is created."),
 }
-_WORKER = {
-    "http": (_Kind("HOST:PORT"), "Where to serve the probes, metrics and allocations."),
-    "idle": (_DURATION, "How long a partition may be silent, while others deliver, before time moves on."),
-    "outage": (_DURATION, "The same for a whole topic."),
-    "session_timeout": (_DURATION, "How long after a worker dies the others take over."),
+_WORKER: _Table = {
+    "http": (Kind("HOST:PORT"), "Where to serve the probes, metrics and allocations."),
+    "idle": (DURATION, "How long a partition may be silent, while others deliver, before time moves on."),
+    "outage": (DURATION, "The same for a whole topic."),
+    "session_timeout": (DURATION, "How long after a worker dies the others take over."),
 }
+_KAFKA: _Table = {
+    "kafka_security_protocol": (kinds.choice(PROTOCOLS), f"{', '.join(PROTOCOLS)}."),
+    **_tls("kafka"),
+    "kafka_sasl_mechanism": (kinds.choice(MECHANISMS), f"{', '.join(MECHANISMS)}."),
+    "kafka_username": (NAME, "For PLAIN and SCRAM."),
+    "kafka_password": (PASSWORD, "The user's password."),
+    "kafka_oauth_url": (Kind("URL"), "The token endpoint."),
+    "kafka_oauth_client_id": (NAME, "The OAuth client."),
+    "kafka_oauth_secret": (PASSWORD, "The client's secret."),
+    "kafka_oauth_scope": (NAME, "The scope to ask for."),
+    "kafka_oauth_token_file": (FILE, "A token, in place of a client."),
+    "kafka_oauth_extensions": (kinds.PAIRS, "Sent with the token."),
+}
+_REDIS: _Table = {
+    "redis_username": (NAME, "The ACL user."),
+    "redis_password": (PASSWORD, "The user's password."),
+    **_tls("redis"),
+    "redis_sentinels": (LIST, "The sentinels' addresses."),
+    "redis_sentinel_master": (NAME, "Their name for the master."),
+    "redis_sentinel_username": (NAME, "The user at the sentinels."),
+    "redis_sentinel_password": (PASSWORD, "That user's password."),
+}
+_PLAIN_PANEL = "Settings"
+
+
+class _Flag(NamedTuple):
+    setting: str
+    kind: Kind
+    meaning: str
+    panel: str
+    hidden: bool
 
 
 def with_settings(command: Command) -> Command:
@@ -60,39 +86,62 @@ def with_worker_settings(command: Command) -> Command:
     return _with_flags(command, _DEPLOYMENT | _WORKER)
 
 
-def _with_flags(command: Command, flags: dict[str, tuple[_Kind, str]]) -> Command:
+def _with_flags(command: Command, table: _Table) -> Command:
+    flags = _flags(table, _PLAIN_PANEL) | _flags(_KAFKA, "Kafka security") | _flags(_REDIS, "Redis security")
+
     @wraps(command)
     def with_flags(**arguments: Any) -> None:
-        given = {name: text for name in flags if (text := arguments.pop(name))}
-        command(
-            settings=Settings(**{name: _read(name, flags[name][0], given[name]) for name in given}),
-            **arguments,
-        )
+        settings = _settings(flags, {name: text for name in flags if (text := arguments.pop(name))})
+        command(settings=settings, **arguments)
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own] + [_flag(name, *flags[name]) for name in flags]
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own] + [_parameter(*f) for f in flags.items()]
     with_flags.__dict__["__signature__"] = inspect.Signature(parameters)
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_flags
 
 
-def _flag(name: str, kind: _Kind, meaning: str) -> inspect.Parameter:
-    default = getattr(Settings, name)
+def _flags(table: _Table, panel: str) -> dict[str, _Flag]:
+    """A secret has a second flag, for a file. A password's help shows only that, since `ps` shows arguments."""
+    flags = {}
+    for name, (kind, meaning) in table.items():
+        flags[name] = _Flag(name, kind, meaning, panel, hidden=kind is PASSWORD)
+        if kind is SECRET_URL:
+            flags[name] = flags[name]._replace(meaning=f"{meaning} Or {_option(name)}-file.")
+        if kind in (PASSWORD, SECRET_URL):
+            flags[f"{name}_file"] = _Flag(name, SECRET_FILE, meaning, panel, hidden=kind is SECRET_URL)
+    return flags
+
+
+def _parameter(name: str, flag: _Flag) -> inspect.Parameter:
+    default = getattr(Settings, name, None)
     option = Option(
-        f"--{name.replace('_', '-')}",
-        envvar=f"ORTS_{name.upper()}",
-        metavar=kind.metavar,
-        help=meaning,
-        show_default=kind.show(default) if default else False,
-        rich_help_panel="Settings",
+        _option(name),
+        envvar=variable(name),
+        metavar=flag.kind.metavar,
+        help=flag.meaning,
+        hidden=flag.hidden,
+        show_default=flag.kind.show(default) if default else False,
+        show_envvar=flag.panel == _PLAIN_PANEL,
+        rich_help_panel=flag.panel,
     )
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
     )
 
 
-def _read(name: str, kind: _Kind, text: str) -> Any:
-    try:
-        return kind.read(text.strip())
-    except InvalidInput as error:
-        raise InvalidInput(f"--{name.replace('_', '-')} (ORTS_{name.upper()}): {error}") from None
+def _settings(flags: Mapping[str, _Flag], given: Mapping[str, str]) -> Settings:
+    values: dict[str, Any] = {}
+    for name, text in given.items():
+        setting, kind, *_ = flags[name]
+        if setting in values:
+            raise InvalidInput(f"give {variable(setting)} or {variable(name)}, not both")
+        try:
+            values[setting] = kind.read(text if kind is PASSWORD else text.strip())
+        except InvalidInput as error:
+            raise InvalidInput(f"{_option(name)} ({variable(name)}): {error}") from None
+    return Settings(**values)
+
+
+def _option(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
