@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from orts_worker.cli import backup, demo, deployment, files, steering
+from orts_worker.cli import backup, demo, deployment, files, recover, steering
+from orts_worker.cli.options import Command
 from orts_worker.messages.errors import Failure, InvalidInput
 
 app = typer.Typer(name="orts-worker", no_args_is_help=True, pretty_exceptions_enable=False)
 
-_PANELS = {
+_PANELS: dict[str, list[Command]] = {
     "Run": [deployment.run, deployment.apply, deployment.status, demo.demo, demo.traffic],
     "Step in": [
         steering.disable,
@@ -23,6 +24,7 @@ _PANELS = {
         steering.close,
         steering.reset,
         deployment.remove,
+        recover.recover,
     ],
     "Files": [
         files.replay,

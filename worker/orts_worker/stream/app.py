@@ -10,14 +10,14 @@ import faust
 import faust.app
 
 from orts_worker.client.compacted import follow_compacted
+from orts_worker.stream.control import open_control
 from orts_worker.stream.http import serve_http
 from orts_worker.stream.ingest import Ingest
 from orts_worker.stream.metrics import metrics_registry
+from orts_worker.stream.preconditions import check_eviction
 from orts_worker.stream.published import Published
-from orts_worker.stream.redis_client import open_redis
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.shards import Delivery, Shards
-from orts_worker.stream.topics import create_missing_topics, open_admin
 from orts_worker.stream.vitals import Vitals
 
 _SHUTDOWN_SECONDS = 3.5
@@ -58,12 +58,11 @@ async def run_worker(settings: Settings) -> None:
 
 
 async def _work(settings: Settings) -> None:
-    async with open_redis(settings) as redis:
-        async with open_admin(settings) as admin:
-            shard_count = (await create_missing_topics(admin, settings))[settings.log_topic]
+    async with open_control(settings, create=True) as control:
+        await check_eviction(control.redis)
         vitals, published = Vitals(), Published()
-        shards = Shards(settings, shard_count, redis, published, vitals)
-        ingest = Ingest(settings, shard_count, shards, vitals)
+        shards = Shards(control, published, vitals)
+        ingest = Ingest(control, shards, vitals)
         crashed: asyncio.Future[None] = asyncio.Future()
 
         # With `env={}`, variables such as BROKER_URL do not override us.

@@ -5,26 +5,29 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
 
 import msgspec
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 from redis.asyncio import Redis
 
-from orts_worker.engine.checkpoints import Checkpointer
 from orts_worker.engine.orders import Close, Reset
 from orts_worker.engine.records import Action, Command, Declaration, Record, Sync, shard_of
-from orts_worker.engine.shard import Reply, Shard
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.outputs import Allocation, ClosedBatch
 from orts_worker.messages.yaml_types import suggestion
-from orts_worker.stream.definitions import Definitions, open_definitions
-from orts_worker.stream.kafka import Sender, open_consumer
+from orts_worker.stream.definitions import Definitions, Deployment, open_definitions
+from orts_worker.stream.kafka import Outgoing, Sender, open_consumer
+from orts_worker.stream.preconditions import check_shard_count, check_topics
 from orts_worker.stream.redis_client import open_redis
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.shard_log import log_records
-from orts_worker.stream.store import Store
+from orts_worker.stream.store import Store, least_position
 from orts_worker.stream.topics import create_missing_topics, open_admin, partition_counts
+
+if TYPE_CHECKING:
+    from orts_worker.engine.shard import Shard
 
 # Long enough for a group to replace a worker that died.
 _NO_OWNER_SECONDS = 25.0
@@ -43,9 +46,9 @@ class Control:
         # None until the deployment's topics exist.
         self.definitions = definitions
         self.declared = definitions.declared if definitions else {}
-        self.stores = [
-            Store(redis, settings.name, shard) for shard in range(partitions.get(settings.log_topic, 0))
-        ]
+        self.deployment = definitions.deployment if definitions else None
+        shards = self.deployment.shards if self.deployment else partitions.get(settings.log_topic, 0)
+        self.stores = [Store(redis, settings.name, shard) for shard in range(shards)]
 
     def shard_of(self, key: str) -> int:
         return shard_of(key, len(self.stores))
@@ -65,8 +68,11 @@ class Control:
             stored |= await self.stores[shard].allocations()
         return {key: msgspec.json.decode(stored[key], type=Allocation) for key in wanted if key in stored}
 
-    async def stored_shard(self, number: int) -> Shard:
+    async def stored_shard(self, number: int) -> "Shard":
         """A private copy of a shard, as of its last checkpoint."""
+        # The statistics take long to load, and the kill switch must not wait for them.
+        from orts_worker.engine.checkpoints import Checkpointer
+
         state, _, _ = await self.stores[number].read()
         return Checkpointer(state).shard
 
@@ -89,7 +95,7 @@ class Control:
         async with open_consumer(
             self.settings, auto_offset_reset="earliest", fetch_max_wait_ms=20
         ) as consumer:
-            consumer.assign(partitions := self._partitions_of([topic]))
+            consumer.assign(partitions := self.partitions_of([topic]))
             for partition, end in (await consumer.end_offsets(partitions)).items():
                 while await consumer.position(partition) < end:
                     for record in (await consumer.getmany(partition, timeout_ms=100)).get(partition, []):
@@ -117,8 +123,23 @@ class Control:
             await self.append([(shard, command)])
             await self.reply(shard, command.id)
 
-    async def append(self, records: Sequence[tuple[int, Record]]) -> None:
-        await self.sender.send(log_records(self.settings.log_topic, records))
+    async def append(self, records: Sequence[tuple[int, Record]]) -> list[int]:
+        return await self.sender.send(log_records(self.settings.log_topic, records))
+
+    async def founding(self, definitions: Definitions) -> Outgoing:
+        """The record that starts a new deployment."""
+        ids = await definitions.topic_ids([self.settings.log_topic, *self.settings.sources])
+        return definitions.founding(Deployment(len(self.stores), len(self.stores), ids))
+
+    async def event_topics(self) -> Sequence[str]:
+        """Those that the workers read, which our own settings need not name."""
+        clocks = (await store.clock() for store in self.stores)
+        return await anext(
+            (clock.subscribed async for clock in clocks if clock.subscribed), self.settings.sources
+        )
+
+    async def least_position(self, partition: TopicPartition) -> int | None:
+        return await least_position(self.stores, *partition)
 
     async def require_worker(self, shard: int) -> None:
         deadline = time.monotonic() + _NO_OWNER_SECONDS
@@ -136,25 +157,25 @@ class Control:
             elif time.monotonic() > owned_at + _NO_OWNER_SECONDS:
                 raise Failure("no worker is running; this will take effect when one starts")
             await asyncio.sleep(min(0.25, max(_POLL_SECONDS, (time.monotonic() - began) / 20)))
-        reply = msgspec.json.decode(stored, type=Reply)
-        if reply.refused:
-            raise InvalidInput(reply.text)
-        return reply.text
+        refused, text = msgspec.json.decode(stored, type=tuple[bool, str])
+        if refused:
+            raise InvalidInput(text)
+        return text
 
     async def _event_ends(self) -> list[tuple[str, int, int]]:
-        """The end of each event partition that the workers read, which our own settings need not name."""
-        clock = await self.stores[0].clock()
-        partitions = self._partitions_of(clock.subscribed or self.settings.sources)
+        partitions = self.partitions_of(await self.event_topics())
         async with open_consumer(self.settings, isolation_level="read_uncommitted") as consumer:
             ends = await consumer.end_offsets(partitions)
         return [(*partition, end) for partition, end in ends.items() if end]
 
-    def _partitions_of(self, topics: Iterable[str]) -> list[TopicPartition]:
+    def partitions_of(self, topics: Iterable[str]) -> list[TopicPartition]:
         return [TopicPartition(topic, n) for topic in topics for n in range(self.partitions.get(topic, 0))]
 
 
 @asynccontextmanager
-async def open_control(settings: Settings, *, create: bool = False) -> AsyncIterator[Control]:
+async def open_control(
+    settings: Settings, *, create: bool = False, check: bool = True
+) -> AsyncIterator[Control]:
     """With `create`, missing topics are created. Otherwise a deployment without them has no experiments."""
     try:
         async with AsyncExitStack() as stack:
@@ -167,7 +188,10 @@ async def open_control(settings: Settings, *, create: bool = False) -> AsyncIter
             if {settings.definitions_topic, settings.log_topic} <= partitions.keys():
                 definitions = await stack.enter_async_context(open_definitions(settings))
                 await definitions.catch_up()
-                definitions.check_shards(partitions[settings.log_topic])
+                if check:
+                    ids = await definitions.topic_ids([settings.log_topic])
+                    await check_topics(settings, redis, definitions.deployment, ids)
+                    check_shard_count(definitions.deployment, partitions[settings.log_topic])
             control = Control(settings, partitions, redis, definitions)
             stack.push_async_callback(control.sender.close)
             yield control

@@ -18,7 +18,6 @@ from orts_worker.messages.limits import MAX_ARM_SLOTS, MAX_EXPERIMENTS
 from orts_worker.messages.times import DAY
 from orts_worker.stream import wall
 from orts_worker.stream.control import Control
-from orts_worker.stream.definitions import Deployment
 
 # Ingest accepts a removed arm for this much longer than a shard needs it, to allow for a backlog.
 _RETIRED_MARGIN = 7 * DAY
@@ -62,7 +61,7 @@ async def declare(control: Control, declarations: Mapping[str, Declaration | Non
         raise Failure("the deployment's topics are missing")
     revisions = await control.sender.send([definitions.declaring(*item) for item in declarations.items()])
     if definitions.deployment is None and (declarations or control.declared):
-        await control.sender.send([definitions.founding(Deployment(len(control.stores)))])
+        await control.sender.send([await control.founding(definitions)])
     records: list[tuple[int, Record]] = [
         (control.shard_of(key), Define(key, revision, declaration))
         for (key, declaration), revision in zip(declarations.items(), revisions, strict=True)

@@ -1,7 +1,7 @@
 """The compacted topic that says which experiments are declared."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 import msgspec
@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from orts_worker.engine.formats import open_versioned, versioned
 from orts_worker.engine.records import Declaration, Define
-from orts_worker.messages.errors import Failure
 from orts_worker.stream.kafka import Outgoing, open_consumer
 from orts_worker.stream.settings import Settings
+from orts_worker.stream.topic_ids import topic_ids
 
 # No experiment's name has a control character.
 _DEPLOYMENT_KEY = b"\0deployment"
@@ -23,6 +23,10 @@ class Deployment(Struct):
     """Written after the first experiments, so that ingest does not begin with only some of them."""
 
     shards: int
+    log_partitions: int
+    topic_ids: dict[str, str] = {}
+    # Where `recover` had a shard skip to. The log before that is of no use.
+    log_starts: dict[int, int] = {}
 
 
 class Definitions:
@@ -55,7 +59,7 @@ class Definitions:
         for record in records:
             value = record.value and open_versioned(record.value, f"a record of {partition.topic}")
             if record.key == _DEPLOYMENT_KEY:
-                self.deployment = msgspec.msgpack.decode(value, type=Deployment)
+                self.deployment = msgspec.msgpack.decode(value, type=Deployment) if value else None
                 continue
             key = record.key.decode()
             declaration = msgspec.msgpack.decode(value, type=Declaration) if value else None
@@ -66,16 +70,15 @@ class Definitions:
                 self.declared.pop(key, None)
         return list(news.values())
 
-    def check_shards(self, shards: int) -> None:
-        if self.deployment and self.deployment.shards != shards:
-            raise Failure(
-                f"the shard log has {shards} partitions, but the deployment began with {self.deployment.shards}"
-            )
+    async def topic_ids(self, others: Iterable[str]) -> dict[str, str]:
+        """Of this topic and the others."""
+        async with asyncio.timeout(_READ_SECONDS):
+            return await topic_ids(self._consumer, [self._partition.topic, *others])
 
     def declaring(self, key: str, declaration: Declaration | None) -> Outgoing:
         return self._record(key.encode(), declaration)
 
-    def founding(self, deployment: Deployment) -> Outgoing:
+    def founding(self, deployment: Deployment | None) -> Outgoing:
         return self._record(_DEPLOYMENT_KEY, deployment)
 
     def _record(self, key: bytes, value: Struct | None) -> Outgoing:

@@ -9,22 +9,24 @@ from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
+from msgspec.structs import replace
 
 from orts_worker.batching.clock import Patience
 from orts_worker.engine.records import Chunk, Record, shard_of
 from orts_worker.engine.router import Router
-from orts_worker.messages.errors import Failure
 from orts_worker.messages.formats import decoders_for
 from orts_worker.messages.times import MILLISECOND, MINUTE, SECOND
 from orts_worker.stream import wall
+from orts_worker.stream.control import Control
 from orts_worker.stream.definitions import Definitions, open_definitions
 from orts_worker.stream.group import Member, join_group
 from orts_worker.stream.kafka import Outgoing, Sender
+from orts_worker.stream.preconditions import Broken, check_topics
 from orts_worker.stream.reading import Reading
-from orts_worker.stream.settings import Settings
 from orts_worker.stream.shard_log import log_records
 from orts_worker.stream.shards import Shards
 from orts_worker.stream.sources import Source, far_ahead
+from orts_worker.stream.store import least_position
 from orts_worker.stream.vitals import Vitals
 from orts_worker.stream.whole_batches import whole_batches
 
@@ -35,14 +37,17 @@ _PARTITION_FETCH_BYTES = 2 << 20
 # With no backlog, events gather for this long, since a round has a cost of its own.
 _ROUND_SECONDS = 0.04
 _COMMIT_SECONDS = 1.0
+_CHECK_SECONDS = 5.0
 _FIRST_EXPERIMENT_SECONDS = 0.1
 
 
 class Ingest:
-    def __init__(self, settings: Settings, shard_count: int, shards: Shards, vitals: Vitals) -> None:
+    def __init__(self, control: Control, shards: Shards, vitals: Vitals) -> None:
         self.sources: dict[TopicPartition, Source] = {}
-        self._settings = settings
-        self._shard_count = shard_count
+        self._settings = settings = control.settings
+        self._redis = control.redis
+        self._stores = control.stores
+        self._shard_count = len(control.stores)
         self._shards = shards
         self._vitals = vitals
         self._decoders = decoders_for(settings.event_format, settings.sources, settings.schema_registry_url)
@@ -52,7 +57,7 @@ class Ingest:
         self._member: Member | None = None
         self._committed: dict[TopicPartition, int] = {}
         self._acknowledged: dict[TopicPartition, int] = {}
-        self._reported_at = self._committed_at = 0.0
+        self._reported_at = self._committed_at = self._checked_at = 0.0
         self._lead = MINUTE
         vitals.waiting["ingest"] = "joining the ingest group"
 
@@ -83,8 +88,9 @@ class Ingest:
             try:
                 await self._read(member, definitions)
             except OffsetOutOfRangeError as error:
+                await self._check_topics(definitions)
                 [(partition, offset)] = error.args[0].items()
-                raise Failure(
+                raise Broken(
                     f"{partition.topic} partition {partition.partition} no longer has offset {offset}, "
                     "where reading should go on"
                 ) from None
@@ -114,11 +120,12 @@ class Ingest:
         await self._learn_definitions(definitions)
         if definitions.deployment is None or member.new is None:
             return
+        await self._check_topics(definitions)
         consumer = member.consumer
         offsets = {partition: await consumer.committed(partition) for partition in member.new}
         if unread := [partition for partition, offset in offsets.items() if offset is None]:
             for partition, earliest in (await consumer.beginning_offsets(unread)).items():
-                seen = await self._shards.least_position(partition)
+                seen = await least_position(self._stores, *partition)
                 offsets[partition] = earliest if seen is None else seen
         self.sources = {partition: Source(partition, offset, offset) for partition, offset in offsets.items()}
         self._reported_at = 0.0
@@ -137,6 +144,8 @@ class Ingest:
             return {}
         # Read after the fetch: then every event produced after an `apply` finds its experiment.
         await self._learn_definitions(definitions)
+        if time.monotonic() >= self._checked_at + _CHECK_SECONDS:
+            await self._check_topics(definitions)
         if not sources:
             return {}
         settings, now = self._settings, wall.now()
@@ -174,7 +183,6 @@ class Ingest:
 
     async def _learn_definitions(self, definitions: Definitions) -> None:
         news = await definitions.catch_up()
-        definitions.check_shards(self._shard_count)
         if not news:
             return
         for define in news:
@@ -185,6 +193,16 @@ class Ingest:
         self._lead = max(MINUTE, min(spans, default=0) // 2)
         # `apply` sends these too, but may be slower than our events, or may have died before it did.
         await self._send([(shard_of(define.experiment, self._shard_count), define) for define in news], [])
+
+    async def _check_topics(self, definitions: Definitions) -> None:
+        settings, deployment = self._settings, definitions.deployment
+        self._checked_at = time.monotonic()
+        ids = await definitions.topic_ids([settings.log_topic, *settings.sources])
+        await check_topics(settings, self._redis, deployment, ids)
+        if deployment and ids.keys() - deployment.topic_ids.keys():
+            await self._sender.send(
+                [definitions.founding(replace(deployment, topic_ids=deployment.topic_ids | ids))]
+            )
 
     async def _send(self, records: list[tuple[int, Record]], rejected: list[bytes]) -> dict[int, int]:
         logged = log_records(self._settings.log_topic, records)

@@ -16,6 +16,7 @@ from orts_worker.messages.errors import Failure
 from orts_worker.messages.outputs import Allocation
 from orts_worker.messages.times import MILLISECOND
 from orts_worker.stream.kafka import Outgoing, Sender
+from orts_worker.stream.preconditions import Broken
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.store import Store
 from orts_worker.stream.vitals import Vitals
@@ -57,6 +58,7 @@ class Owner:
         self.shard = self.checkpointer.shard
         self.offset = self.checkpointer.offset
         self.allocations = {key: _decode_allocation(message) for key, message in allocations.items()}
+        self.shard.head.unannounced |= self.shard.roster.experiments.keys() - self.allocations.keys()
         self.unpublished = Unpublished()
         if outbox:
             self.unpublished = msgspec.msgpack.decode(open_versioned(outbox, "the outbox"), type=Unpublished)
@@ -69,11 +71,13 @@ class Owner:
         try:
             owner = cls(number, store, await store.read(), log_end)
         except Failure as failure:
-            raise Failure(f"shard {number}: {failure}") from None
+            raise Broken(f"shard {number}: {failure}") from None
         if not log_start <= owner.offset <= log_end:
-            raise Failure(
-                f"shard {number} should go on from offset {owner.offset} of the shard log, "
-                f"which holds only {log_start} to {log_end}"
+            stored = (
+                f"its checkpoint is at offset {owner.offset}" if owner.offset else "Redis has no state for it"
+            )
+            raise Broken(
+                f"shard {number} cannot go on: {stored}, and the shard log holds only {log_start} to {log_end}"
             )
         await store.show_alive()
         return owner
@@ -85,7 +89,12 @@ class Owner:
 
     def fold(self, records: Iterable[Any]) -> None:
         for record in records:
-            self.shard.fold(decode_record(record.value), record.timestamp * MILLISECOND)
+            try:
+                self.shard.fold(decode_record(record.value or b""), record.timestamp * MILLISECOND)
+            except Failure as failure:
+                raise Failure(
+                    f"shard {self.number}, at offset {record.offset} of its log: {failure}"
+                ) from None
             self.offset = record.offset + 1
 
     def needs_settling(self) -> bool:
@@ -111,7 +120,10 @@ class Owner:
         left, replies = Unpublished(allocations=pending.allocations, replies=pending.replies), {}
         if self.caught_up:
             outgoing += self._announcements(settings.allocations_topic, allocations)
-            left, replies = Unpublished(), {reply.command: _encode(reply) for reply in pending.replies}
+            left, replies = (
+                Unpublished(),
+                {reply.command: _encode((reply.refused, reply.text)) for reply in pending.replies},
+            )
         if outgoing or replies:
             await vitals.patiently("publish", partial(sender.send, outgoing))
             # 3. Clear the outbox, and answer the commands.

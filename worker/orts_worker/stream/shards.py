@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiokafka import TopicPartition
-from redis.asyncio import Redis
+from aiokafka.errors import OffsetOutOfRangeError
 
 from orts_worker.batching.clock import Clock
+from orts_worker.stream.control import Control
 from orts_worker.stream.group import Member, join_group
 from orts_worker.stream.kafka import Sender
 from orts_worker.stream.owner import Owner
+from orts_worker.stream.preconditions import Broken, check_eviction
 from orts_worker.stream.published import Published
-from orts_worker.stream.settings import Settings
 from orts_worker.stream.store import FenceLost, Store
 from orts_worker.stream.vitals import Vitals
 
@@ -41,16 +42,15 @@ class Delivery:
 class Shards:
     """`run` feeds deliveries to `deliver`. Only `take`, which the agent calls with each, changes a shard."""
 
-    def __init__(
-        self, settings: Settings, shard_count: int, redis: Redis, published: Published, vitals: Vitals
-    ) -> None:
+    def __init__(self, control: Control, published: Published, vitals: Vitals) -> None:
         self.owners: dict[int, Owner] = {}
-        self._settings = settings
-        self._stores = [Store(redis, settings.name, shard) for shard in range(shard_count)]
-        self._redis = redis
+        self._settings = control.settings
+        self._redis = control.redis
+        self._count = len(control.stores)
+        self._log_starts = control.deployment.log_starts if control.deployment else {}
         self._published = published
         self._vitals = vitals
-        self._sender = Sender(settings)
+        self._sender = Sender(self._settings)
         self._progress = asyncio.Condition()
         self._fenced_out = False
         self._upkeep_at = 0.0
@@ -95,11 +95,6 @@ class Shards:
                 lambda: all(owner.offset > offsets.get(shard, -1) for shard, owner in self.owners.items())
             )
 
-    async def least_position(self, source: TopicPartition) -> int | None:
-        """How far the checkpoint that is furthest behind has read an event partition, if any knows of it."""
-        positions = [(await store.clock()).position(*source) for store in self._stores]
-        return min(filter(None, positions), default=None)
-
     async def _session(self) -> None:
         """Returns when a shard was fenced out. Only the group can say whether it is still ours to claim."""
         settings = self._settings
@@ -121,10 +116,17 @@ class Shards:
                         handed = Delivery(self.owners, fetched)
                         await self._deliver(handed)
                     await handed.done.wait()
+            except OffsetOutOfRangeError as error:
+                [(partition, offset)] = error.args[0].items()
+                raise Broken(
+                    f"the log of shard {partition.partition} no longer has offset {offset}"
+                ) from None
             finally:
                 await self._release()
 
     async def _claim(self, member: Member, partitions: list[TopicPartition]) -> None:
+        await check_eviction(self._redis)
+        partitions = [partition for partition in partitions if partition.partition < self._count]
         starts = await member.consumer.beginning_offsets(partitions) if partitions else {}
         ends = await member.consumer.end_offsets(partitions) if partitions else {}
         owners = {}
@@ -132,7 +134,9 @@ class Shards:
             shard = partition.partition
             store = Store(self._redis, self._settings.name, shard)
             try:
-                owners[shard] = await Owner.claim(shard, store, starts[partition], ends[partition])
+                owners[shard] = await Owner.claim(
+                    shard, store, max(starts[partition], self._log_starts.get(shard, 0)), ends[partition]
+                )
             except FenceLost:
                 self._fenced_out = True
                 return

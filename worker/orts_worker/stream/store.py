@@ -9,15 +9,14 @@ import msgspec
 from redis.asyncio import Redis
 
 from orts_worker.batching.clock import Clock
-from orts_worker.engine.shard import Head
 
 _ALIVE_SECONDS = 10
 _REPLY_SECONDS = 600
 
 # The fence is a random token and a count of writes. So a write fails if another worker has claimed the shard,
-# and also if Redis has fallen back to an older state. A write that was already made succeeds and does nothing.
+# and also if Redis has lost the state or gone back to an older one. A write that was already made succeeds and does nothing.
 _WRITE = """
-local fence = redis.call('GET', KEYS[1])
+local fence = redis.call('HGET', KEYS[1], 'fence')
 if fence == ARGV[2] then return 1 end
 if fence ~= ARGV[1] then return 0 end
 local at = 3
@@ -26,12 +25,16 @@ while at <= #ARGV do
   redis.call(ARGV[at + 1], KEYS[tonumber(ARGV[at + 2])], unpack(ARGV, at + 3, at + 2 + length))
   at = at + 3 + length
 end
-redis.call('SET', KEYS[1], ARGV[2])
+redis.call('HSET', KEYS[1], 'fence', ARGV[2])
 return 1
 """
 
 # A command, its key and its arguments.
 Write = tuple[str, str, Sequence[bytes | str | int]]
+
+
+class _Head(msgspec.Struct):
+    clock: Clock
 
 
 class FenceLost(Exception):
@@ -49,21 +52,22 @@ class Store:
 
     async def claim(self) -> None:
         self._token, self._writes = secrets.token_hex(16), 0
-        await self._redis.set(self._prefix + "fence", f"{self._token}:0")
+        await self._redis.hset(self._prefix + "state", "fence", f"{self._token}:0")
 
     async def read(self) -> tuple[dict[str, bytes], dict[str, bytes], bytes | None]:
         """The state, the allocations and the outbox, as of one instant."""
         async with self._redis.pipeline() as together:
             together.hgetall(self._prefix + "state").hgetall(self._prefix + "allocations")
             state, allocations, outbox = await together.get(self._prefix + "outbox").execute()
+        state.pop(b"fence", None)
         return _with_text_keys(state), _with_text_keys(allocations), outbox
 
     async def checkpoint(
-        self, state: Mapping[str, bytes | None], allocations: Mapping[str, bytes | None], outbox: bytes
+        self, state: Mapping[str, bytes | None], allocations: Mapping[str, bytes | None], outbox: bytes | None
     ) -> None:
         """Write the changed fields and the outbox, all or nothing. None deletes a field."""
         writes = chain(_hash_writes("state", state), _hash_writes("allocations", allocations))
-        await self._write([("SET", "outbox", [outbox]), *writes])
+        await self._write([("SET", "outbox", [outbox]), *writes] if outbox else list(writes))
 
     async def finish_publishing(self, outbox: bytes, replies: Mapping[str, bytes]) -> None:
         answers: list[Write] = [
@@ -76,6 +80,9 @@ class Store:
 
     async def release(self) -> None:
         await self._write([("DEL", "alive", [])])
+
+    async def erase(self) -> None:
+        await self._redis.delete(*(self._prefix + key for key in ("state", "allocations", "outbox")))
 
     async def has_owner(self) -> bool:
         return bool(await self._redis.exists(self._prefix + "alive"))
@@ -90,10 +97,10 @@ class Store:
     async def clock(self) -> Clock:
         """Event time and the positions in the event topics, as of the last checkpoint."""
         head = await self._redis.hget(self._prefix + "state", "shard/head")
-        return msgspec.msgpack.decode(head, type=Head).clock if head else Clock()
+        return msgspec.msgpack.decode(head, type=_Head).clock if head else Clock()
 
     async def _write(self, writes: Sequence[Write]) -> None:
-        keys = {"fence": 1}
+        keys = {"state": 1}
         arguments: list[bytes | str | int] = [
             f"{self._token}:{self._writes}",
             f"{self._token}:{self._writes + 1}",
@@ -103,6 +110,13 @@ class Store:
         if not await self._script([self._prefix + key for key in keys], arguments):
             raise FenceLost
         self._writes += 1
+
+
+async def least_position(stores: Sequence[Store], topic: str, partition: int) -> int | None:
+    """How far the checkpoint that is furthest behind has read an event partition, if any has begun it."""
+    return min(
+        filter(None, [(await store.clock()).position(topic, partition) for store in stores]), default=None
+    )
 
 
 def _hash_writes(key: str, fields: Mapping[str, bytes | None]) -> list[Write]:

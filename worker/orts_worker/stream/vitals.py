@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aiokafka.errors import KafkaError
+from aiokafka import errors
 
 from orts_worker.messages.formats import RegistryUnavailable
 from orts_worker.stream.redis_client import REDIS_AWAY
@@ -21,11 +21,25 @@ _LAST_RETRY_SECONDS = 2.0
 _T = TypeVar("_T")
 
 
+# aiokafka calls few errors retriable, though a restarting broker raises many more. These are the ones that last.
+_KAFKA_REFUSALS = (
+    errors.TopicAuthorizationFailedError,
+    errors.GroupAuthorizationFailedError,
+    errors.ClusterAuthorizationFailedError,
+    errors.MessageSizeTooLargeError,
+    errors.RecordTooLargeError,
+    errors.RecordListTooLargeError,
+    errors.CorruptRecordException,
+    errors.UnsupportedCodecError,
+    errors.IncompatibleBrokerVersion,
+    errors.InvalidSessionTimeoutError,
+)
+_OUTAGES = (errors.KafkaError, *REDIS_AWAY, TimeoutError, ConnectionError, RegistryUnavailable)
+
+
 def is_outage(error: Exception) -> bool:
     """Whether waiting can cure the error."""
-    if isinstance(error, KafkaError):
-        return bool(error.retriable)
-    return isinstance(error, (*REDIS_AWAY, TimeoutError, ConnectionError, RegistryUnavailable))
+    return isinstance(error, _OUTAGES) and not isinstance(error, _KAFKA_REFUSALS)
 
 
 class Vitals:

@@ -1,0 +1,193 @@
+"""Going on after a loss that stopped the workers, keeping all that can be kept."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+
+from aiokafka import TopicPartition
+from aiokafka.errors import CommitFailedError
+from msgspec.structs import replace
+
+from orts_worker.batching.clock import Clock
+from orts_worker.engine.checkpoints import SEAL, Checkpointer, read_seal
+from orts_worker.engine.records import Declaration, Record, Reposition
+from orts_worker.messages.errors import Failure
+from orts_worker.messages.times import SECOND
+from orts_worker.stream.control import Control
+from orts_worker.stream.definitions import Definitions, Deployment
+from orts_worker.stream.kafka import open_consumer
+from orts_worker.stream.preconditions import definitions_id_key, recreated_topics
+
+Offsets = Mapping[TopicPartition, int]
+
+
+class Recovery:
+    """`findings` says what is wrong and what going on will cost. Nothing changes before `carry_out`."""
+
+    def __init__(self, control: Control, definitions: Definitions) -> None:
+        self.findings: list[str] = []
+        self._control = control
+        self._settings = control.settings
+        self._definitions = definitions
+        self._steps: list[Callable[[], Awaitable[object]]] = []
+        self._log_starts = dict(definitions.deployment.log_starts) if definitions.deployment else {}
+        # Of the shards that skip part of their log, and so need those events again.
+        self._short_clocks: list[Clock] = []
+        self._declared: dict[str, Declaration] = {}
+        self._last_revision = -1
+
+    async def examine(self) -> None:
+        control, settings, deployment = self._control, self._settings, self._definitions.deployment
+        self._sources = await control.event_topics()
+        self._ids = await self._definitions.topic_ids([settings.log_topic, *self._sources])
+        recreated = await recreated_topics(settings, control.redis, deployment, self._ids)
+        log_partitions = control.partitions[settings.log_topic]
+        if log_partitions < len(control.stores):
+            raise Failure(f"{settings.log_topic} needs {len(control.stores)} partitions, as it had; add them")
+        if deployment and log_partitions != deployment.log_partitions:
+            self.findings.append(
+                f"The shard log has gained partitions. Only the first {len(control.stores)} will be used."
+            )
+
+        log = control.partitions_of([settings.log_topic])[: len(control.stores)]
+        events = control.partitions_of(self._sources)
+        async with open_consumer(settings, group_id=settings.ingest_group) as consumer:
+            starts, ends = (
+                await consumer.beginning_offsets(log + events),
+                await consumer.end_offsets(log + events),
+            )
+            committed = {partition: await consumer.committed(partition) for partition in events}
+        for partition in log:
+            shard = partition.partition
+            start = max(starts[partition], self._log_starts.get(shard, 0))
+            await self._examine_shard(
+                shard, None if settings.log_topic in recreated else start, ends[partition]
+            )
+        if settings.definitions_topic in recreated:
+            self.findings.append(
+                f"The definitions are gone. {len(self._declared)} will be restored from the state."
+            )
+            self._steps.append(self._restore_definitions)
+        await self._examine_events(committed, starts, ends, recreated)
+
+    async def carry_out(self) -> None:
+        """Safe to run again after a crash, since what marks a loss as accepted is written last."""
+        control, settings = self._control, self._settings
+        for step in self._steps:
+            await step()
+        old = self._definitions.deployment or Deployment(len(control.stores), 0)
+        ids = old.topic_ids | self._ids
+        new = replace(
+            old,
+            log_partitions=control.partitions[settings.log_topic],
+            topic_ids=ids,
+            log_starts=self._log_starts,
+        )
+        await control.sender.send([self._definitions.founding(new)])
+        await control.redis.delete(definitions_id_key(settings))
+
+    async def _examine_shard(self, shard: int, log_start: int | None, log_end: int) -> None:
+        """`log_start` is None if the log is not the one that the state was folded from."""
+        state, _, _ = await self._control.stores[shard].read()
+        if SEAL in state and state[SEAL].startswith(b"orts"):
+            # A newer format raises here. That is no damage, and must not be thrown away.
+            read_seal(state[SEAL])
+        try:
+            kept = Checkpointer(state)
+        except Failure:
+            kept, state = Checkpointer({}), {}
+            self._steps.append(self._control.stores[shard].erase)
+            if log_start == 0:
+                self.findings.append(
+                    f"Shard {shard} is damaged. It will be rebuilt from its log, with no loss."
+                )
+        self._declared |= {key: e.state.declaration for key, e in kept.shard.roster.experiments.items()}
+        self._last_revision = max([self._last_revision, *kept.shard.head.revisions.values()])
+        if log_start is not None and log_start <= kept.offset <= log_end:
+            return
+        if state:
+            self._short_clocks.append(kept.shard.head.clock)
+            cost = "Its events will be read again; commands in the missing part are lost."
+            self.findings.append(f"The log of shard {shard} does not go on from its checkpoint. {cost}")
+        else:
+            lost = [key for key in self._control.declared if self._control.shard_of(key) == shard]
+            cost = f"These will START AGAIN FROM THE PRIOR, unless you `import` them: {', '.join(lost) or 'none'}."
+            self.findings.append(f"Shard {shard} has no usable state, and its log is not whole. {cost}")
+        self._steps.append(partial(self._skip_log, shard, kept))
+
+    async def _skip_log(self, shard: int, kept: Checkpointer) -> None:
+        # A record that does nothing, so that even a new log no longer starts at 0 and passes for whole.
+        [offset] = await self._control.append([(shard, Reposition("", {}))])
+        self._log_starts[shard] = offset + 1
+        store = self._control.stores[shard]
+        await store.claim()
+        await store.checkpoint(kept.take_changes(offset + 1), {}, None)
+
+    async def _examine_events(
+        self,
+        committed: Mapping[TopicPartition, int | None],
+        starts: Offsets,
+        ends: Offsets,
+        recreated: list[str],
+    ) -> None:
+        broken = [topic for topic in self._sources if topic in recreated]
+        self.findings += [f"{topic} was recreated. It will be read from its start." for topic in broken]
+        resume = {}
+        for partition, offset in committed.items():
+            start, end = starts[partition], ends[partition]
+            if offset is None:
+                offset = await self._control.least_position(partition)
+            needed = [
+                start if offset is None else offset,
+                *(c.position(*partition) for c in self._short_clocks),
+            ]
+            resume[partition] = start if partition.topic in recreated else min(max(min(needed), start), end)
+            if partition.topic not in recreated and resume[partition] != min(needed):
+                broken.append(partition.topic)
+                self.findings.append(
+                    f"{partition.topic} partition {partition.partition} no longer has offset {min(needed)}. "
+                    f"Reading will go on from {resume[partition]}, and the events in between are lost."
+                )
+        records: list[tuple[int, Record]] = [
+            (
+                shard,
+                Reposition(topic, {p.partition: offset for p, offset in resume.items() if p.topic == topic}),
+            )
+            for topic in set(broken)
+            for shard in range(len(self._control.stores))
+        ]
+        if records or self._short_clocks:
+            self._steps += [partial(self._control.append, records), partial(self._commit, resume)]
+
+    async def _commit(self, offsets: Offsets) -> None:
+        settings = self._settings
+        async with (
+            asyncio.timeout(3 * settings.session_timeout / SECOND),
+            open_consumer(settings, group_id=settings.ingest_group, auto_offset_reset="latest") as consumer,
+        ):
+            consumer.assign(list(offsets))
+            while True:
+                try:
+                    await consumer.commit(dict(offsets))
+                    return
+                except CommitFailedError:
+                    # The group keeps a dead worker as a member until its session runs out.
+                    await asyncio.sleep(0.5)
+
+    async def _restore_definitions(self) -> None:
+        definitions = self._definitions
+        # A shard ignores a definition at an offset that it has passed, so the topic is first filled up to there.
+        filling = [definitions.founding(None)] * (self._last_revision + 1)
+        await self._control.sender.send(
+            [*filling, *(definitions.declaring(*item) for item in self._declared.items())]
+        )
+
+
+async def plan_recovery(control: Control) -> Recovery:
+    if control.definitions is None:
+        raise Failure("the deployment's topics are missing")
+    recovery = Recovery(control, control.definitions)
+    await recovery.examine()
+    if recovery.findings and any([await store.has_owner() for store in control.stores]):
+        raise Failure("a worker is running, or was in the last ten seconds; stop them all first")
+    return recovery
