@@ -92,7 +92,14 @@ def _with_flags(command: Command, table: _Table) -> Command:
     @wraps(command)
     def with_flags(**arguments: Any) -> None:
         settings = _settings(flags, {name: text for name in flags if (text := arguments.pop(name))})
-        command(settings=settings, **arguments)
+        try:
+            command(settings=settings, **arguments)
+        except Exception as error:
+            from orts_worker.stream.rights import refusal_in
+
+            if refusal := refusal_in(error, settings):
+                raise refusal from None
+            raise
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own] + [_parameter(*f) for f in flags.items()]
@@ -102,7 +109,7 @@ def _with_flags(command: Command, table: _Table) -> Command:
 
 
 def _flags(table: _Table, panel: str) -> dict[str, _Flag]:
-    """A secret has a second flag, for a file. A password's help shows only that, since `ps` shows arguments."""
+    """A secret has a second flag, for a file. For a password the help shows only that one."""
     flags = {}
     for name, (kind, meaning) in table.items():
         flags[name] = _Flag(name, kind, meaning, panel, hidden=kind is PASSWORD)
