@@ -14,6 +14,7 @@ from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Events, Rows
 from orts_worker.messages.outputs import Allocation, ClosedBatch
 from orts_worker.messages.times import parse_duration
+from orts_worker.offline.bystanders import Bystanders
 from orts_worker.offline.findings import Findings
 from orts_worker.offline.inference import Overrides, infer_experiments, select_experiments
 from orts_worker.offline.reading.files import read_files
@@ -63,9 +64,10 @@ def replay_files(
         else select_experiments(declared, recording, overrides, findings)
     )
     recording.name_goals(definitions, overrides.goal)
+    runner, end = Runner(definitions, now=recording.start), recording.end
+    Bystanders(recording, definitions).rejoin(runner)
     note_uncounted(recording, definitions, findings)
 
-    runner = Runner(definitions, now=recording.start)
     task = progress.add_task("Replaying", total=len(recording))
     for time, part in recording.slices(_SLICE_ROWS):
         if rejections := runner.feed(_as_events(part)):
@@ -79,6 +81,7 @@ def replay_files(
                 findings.record([rows[place]], cause)
         runner.advance(time)
         progress.advance(task, len(part))
+    runner.advance(end)
     runner.finish()
     allocations = {key: runner.allocations[key] for key in definitions}
     for allocation in allocations.values():
