@@ -79,7 +79,7 @@ def main():
         peer = seconds_per_decision(orts.LogisticBandit, arms, batches, max(1, repeats // 20))
         ours = seconds_per_decision(OddsRatioTS, arms, batches, repeats)
         auto = seconds_per_decision(lambda: OddsRatioTS("auto"), arms, batches, repeats)
-        stops = range(len(batches), 0, -1 if count <= 10 else -6)
+        stops = range(len(batches), 0, -1 if count <= 50 else -4)
         errors = np.sum([squared_errors(arms, batches[:stop], rng) for stop in stops], axis=0)
         print(
             f"| {count} | {peer * 1e3:.1f} | {ours * 1e3:.2f} | {peer / ours:.0f}x | {GOALS[count]}x "

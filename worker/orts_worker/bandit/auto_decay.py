@@ -12,12 +12,12 @@ from orts_worker.bandit.likelihoods import Likelihood
 
 # The sd of each effect's step per batch: still, three speeds of drift, and a sudden jump.
 DRIFTS = np.array([0, 0.005, 0.018, 0.06, 0.15])
-PRIOR_WEIGHTS = np.array([0.915, 0.03, 0.05, 0.005, 0])
+PRIOR_WEIGHTS = np.array([0.953, 0.015, 0.03, 0.002, 0])
 # The chance that a row's state is followed by a column's. Tuned on simulated worlds: leaving stillness
 # more readily buys little where effects move, and costs much where they do not.
 TRANSITIONS = np.array(
     [
-        [0.99979, 0.00005, 0.00005, 0.00001, 0.0001],
+        [0.9999, 0.00002, 0.00003, 0.00001, 0.00004],
         [0.002, 0.9969, 0.001, 0, 0.0001],
         [0.002, 0.001, 0.9945, 0.0005, 0.002],
         [0.002, 0.001, 0.005, 0.987, 0.005],

@@ -159,6 +159,7 @@ class DiscountedTS(Policy):
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self.discount = state["discount"]
-        self.decay, self._discount = state["decay"], self._discount
+        # Either is 1 less the other only to rounding.
+        self._decay = float(state["decay"])
         self._set_variance(state["variance"])
         self._table = unpack(state["table"], 4, len(self._index))
