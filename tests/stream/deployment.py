@@ -184,6 +184,11 @@ class Deployment:
         wait_for(caught_up, 60)
         return list(held)
 
+    def log_length(self):
+        with Consumer(self._kafka | {"group.id": "unused"}) as consumer:
+            shards = range(self.partitions("shard-log"))
+            return sum(self._end_offset(consumer, TopicPartition(self.topic("shard-log"), p)) for p in shards)
+
     def allocations(self, key):
         return [message for name, message in self.read("allocations") if name == key]
 

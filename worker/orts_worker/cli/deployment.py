@@ -21,13 +21,11 @@ def run(settings: Settings) -> None:
 
     Example: orts-worker run --kafka-brokers kafka:9092 --event-topics exposures,orders
     """
-    import uvloop
-
     from orts_worker.stream.app import run_worker
     from orts_worker.stream.logs import configure_worker_logs
 
     configure_worker_logs()
-    uvloop.run(run_worker(settings))
+    run_worker(settings)
 
 
 @with_settings

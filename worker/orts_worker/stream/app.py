@@ -3,24 +3,26 @@
 import asyncio
 import gc
 import signal
+import sys
 from collections.abc import AsyncIterable
 from typing import Any
 
 import faust
 import faust.app
+import uvloop
 
 from orts_worker.client.compacted import follow_compacted
 from orts_worker.stream.control import open_control
 from orts_worker.stream.http import serve_http
 from orts_worker.stream.ingest import Ingest
-from orts_worker.stream.metrics import metrics_registry
+from orts_worker.stream.metrics.scrape import Metrics
 from orts_worker.stream.preconditions import check_eviction
 from orts_worker.stream.published import Published
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.shards import Delivery, Shards
 from orts_worker.stream.vitals import Vitals
 
-_SHUTDOWN_SECONDS = 3.5
+_SHUTDOWN_SECONDS = 3.0
 # Ingest makes and drops millions of objects that hold no cycles.
 _GC_THRESHOLD = 200_000
 
@@ -40,8 +42,19 @@ class _App(faust.App):
         pass
 
 
-async def run_worker(settings: Settings) -> None:
-    """Run until SIGTERM or SIGINT, then checkpoint and return. An error in any loop ends them all, and is raised."""
+def run_worker(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT, then checkpoint and return. An error in any loop is raised."""
+    # Not `uvloop.run`, which waits at the end for every task. Some of Faust's and aiokafka's never finish.
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    try:
+        loop.run_until_complete(_until_signalled(settings))
+    finally:
+        loop.set_exception_handler(lambda *_: None)
+        sys.unraisablehook = lambda _: None
+
+
+async def _until_signalled(settings: Settings) -> None:
     loop = asyncio.get_running_loop()
     working = asyncio.ensure_future(_work(settings))
     signalled = asyncio.Event()
@@ -83,7 +96,7 @@ async def _work(settings: Settings) -> None:
         async def deliver(delivery: Delivery) -> None:
             await deliveries.send(value=delivery)
 
-        async with serve_http(settings, vitals, published, metrics_registry(ingest, shards, vitals)):
+        async with serve_http(settings, vitals, published, Metrics(ingest, shards, vitals)):
             await app.start()
             gc.freeze()
             gc.set_threshold(_GC_THRESHOLD)

@@ -14,7 +14,7 @@ from orts_worker.stream.redis_client import REDIS_AWAY
 
 log = logging.getLogger(__name__)
 
-_STUCK_SECONDS = 120.0
+STUCK_SECONDS = 120.0
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 2.0
 
@@ -63,7 +63,7 @@ class Vitals:
             log.info("ready")
 
     def stuck_loops(self) -> list[str]:
-        return [loop for loop, at in self._moved_at.items() if time.monotonic() - at > _STUCK_SECONDS]
+        return [loop for loop, at in self._moved_at.items() if time.monotonic() - at > STUCK_SECONDS]
 
     async def patiently(self, what: str, attempt: Callable[[], Awaitable[_T]]) -> _T:
         """Repeat an attempt for as long as a server is away."""

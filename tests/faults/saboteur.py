@@ -1,0 +1,76 @@
+"""`orts-worker`, with a trap that springs when a file names one of its steps.
+
+The file, named by SABOTAGE, holds `before:STEP` or `after:STEP` to die there, `refuse:STEP` to have that step
+fail once as a broker's error, `bug:STEP` to have it raise, or `hang:STEP`. The trap removes the file.
+"""
+
+import asyncio
+import os
+from pathlib import Path
+
+from aiokafka import AIOKafkaConsumer
+from aiokafka.errors import NotEnoughReplicasError
+
+from orts_worker.cli.main import main
+from orts_worker.stream import vitals
+from orts_worker.stream.kafka import Sender
+from orts_worker.stream.store import Store
+
+DIED = 77
+WORKER_STEPS = ["shard-log", "rejected", "commit", "checkpoint", "batches", "allocations", "clear"]
+COMMAND_STEPS = ["definitions", "shard-log"]
+
+
+def sprung(order):
+    trap = Path(os.environ["SABOTAGE"])
+    try:
+        if trap.read_text() == order:
+            trap.unlink()
+            return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+async def step(name, work):
+    if sprung(f"before:{name}"):
+        os._exit(DIED)
+    if sprung(f"refuse:{name}"):
+        raise NotEnoughReplicasError
+    if sprung(f"bug:{name}"):
+        raise ZeroDivisionError
+    if sprung(f"hang:{name}"):
+        await asyncio.Event().wait()
+    result = await work()
+    if sprung(f"after:{name}"):
+        os._exit(DIED)
+    return result
+
+
+def wrap(owner, method, name):
+    original = getattr(owner, method)
+    setattr(owner, method, lambda *arguments: step(name, lambda: original(*arguments)))
+
+
+def wrap_sends():
+    """One record at a time, so that a trap can leave a send half done."""
+    send = Sender.send
+
+    async def one_by_one(sender, records):
+        offsets = []
+        for record in records:
+            offsets += await step(
+                record.topic.rpartition(".")[2], lambda record=record: send(sender, [record])
+            )
+        return offsets
+
+    Sender.send = one_by_one
+
+
+if __name__ == "__main__":
+    wrap_sends()
+    wrap(AIOKafkaConsumer, "commit", "commit")
+    wrap(Store, "checkpoint", "checkpoint")
+    wrap(Store, "finish_publishing", "clear")
+    vitals.STUCK_SECONDS = float(os.environ.get("STUCK_SECONDS", vitals.STUCK_SECONDS))
+    main()
