@@ -125,7 +125,7 @@ def test_an_impossible_row_is_reported_and_not_mended(write, replay, line, cause
     ("name", "content", "cause"),
     [
         ("c.csv", "", "is empty"),
-        ("c.csv", HEADER, "no exposures"),
+        ("c.csv", HEADER, "no rows that can be used"),
         ("c.csv", "x,y\n1,2\n", "no header that I know among 'x', 'y'"),
         ("c.csv", "arm,clicks\nA,7\n", "line 2: one impression cannot have 7"),
         ("c.csv", "arm,exposures,won\nA,7,1\n", "--column conversions=HEADER"),
@@ -134,6 +134,8 @@ def test_an_impossible_row_is_reported_and_not_mended(write, replay, line, cause
         ("c.csv", CLEAN.replace("A", "é").encode("latin-1"), "not UTF-8"),
         ("c.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("c.jsonl", '{"arm": "A", "converted": true}\n\n{"arm": \n', "line 3: not a JSON object"),
+        ("c.jsonl", '{"arm": "A", "users": "12.000", "orders": 1}', "thousands separator or a decimal"),
+        ("c.jsonl", '{"arm": "A", "converted": 1}\n{"arm": ["B"]}', "line 2: 'arm' is not text"),
         ("c.json", '[\n{"arm": "A"}\n]', "not JSON Lines"),
         ("c.parquet", CLEAN, "cannot read c.parquet"),
         ("c.xlsx", CLEAN, "not an xlsx workbook"),

@@ -4,6 +4,11 @@ import statistics
 from pathlib import Path
 
 import pytest
+from rich.progress import Progress
+
+from orts_worker.offline.findings import Findings
+from orts_worker.offline.reading.files import read_files
+from orts_worker.offline.reading.options import ReadOptions
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are absent")
@@ -23,8 +28,12 @@ def test_asos_counts(replay):
     )
 
 
-def test_asos_running_totals(replay):
-    assert "Left out 413 rows" in replay(DATA / "asos" / "cumulative.csv", "--cumulative").told
+def test_asos_running_totals():
+    findings = Findings()
+    read_files(
+        [DATA / "asos" / "cumulative.csv"], ReadOptions(cumulative=True), findings, Progress(disable=True)
+    )
+    assert "Left out 413 rows:" in findings.sentences()
 
 
 def test_open_bandit(replay):

@@ -128,6 +128,18 @@ def test_one_row_per_unit_with_no_times_is_one_batch(write, replay):
     assert "the outcome is missing (cats.csv, line 6)" in result.told
 
 
+def test_a_unit_counts_once_however_many_visits_it_made(write, replay):
+    name = write("u.csv", "user_id,arm,visits,orders\n1,A,7,2\n2,A,3,0\n")
+    assert replay(name).counts == {"A": (2, 1)}
+    assert replay(name, "--column", "exposures=visits").counts == {"A": (10, 2)}
+
+
+def test_arms_stamped_with_times_of_their_own_are_pointed_out(write, replay):
+    name = write("c.csv", "created_at,arm,views,clicks\n2024-03-01 10:00,A,90,2\n2024-03-01 10:01,B,90,9\n")
+    assert "only one arm" in replay(name).told
+    assert replay(name, "--column", "time=").only["arms"]["B"]["contrast"] > 1
+
+
 def test_a_named_header_has_no_other_role(write, replay):
     name = write("ad.csv", "auction,experiment,date,yes\n1,exposed,2020-07-10,1\n2,control,2020-07-10,0\n")
     result = replay(name, "--column", "arm=experiment", "--column", "conversions=yes")
@@ -166,7 +178,7 @@ def test_ids_match_across_kinds_of_file(write, replay):
     moment = datetime(2024, 3, 1, 10, tzinfo=UTC)
     pl.DataFrame({"user_id": [1, 2], "arm": [0, 1], "time": [moment] * 2}).write_parquet("seen.parquet")
     pl.DataFrame({"user_id": [2.0], "time": [1709287201]}).write_parquet("a.parquet")
-    write("b.csv", "user_id,time\n1,1709287201000\n")
+    write("b.csv", "user_id,time\n1.0,1709287201000\n")
     assert replay("seen.parquet", "a.parquet", "b.csv").counts == {"0": (1, 1), "1": (1, 1)}
 
 

@@ -1,6 +1,7 @@
 """The experiments of a replay: those declared, or else what the files suggest."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -163,7 +164,7 @@ def _reference_first(arms: Iterable[str]) -> tuple[str, ...]:
 def _note_lookalikes(what: str, names: Iterable[str], findings: Findings) -> None:
     spellings = defaultdict(list)
     for name in _in_natural_order(names):
-        spellings[name.casefold().strip(" .")].append(name)
+        spellings[unicodedata.normalize("NFKC", name).casefold().strip(" .")].append(name)
     for alike in spellings.values():
         if len(alike) > 1:
             findings.note(f"{listed(alike)} are spelled differently, so they are different {what}.")

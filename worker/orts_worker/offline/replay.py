@@ -1,6 +1,7 @@
 """The worker's engine, run over files."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,6 +57,8 @@ def replay_files(
     if overrides.batch:
         options = replace(options, batch=parse_duration(overrides.batch))
     recording = read_files(paths, options, findings, progress)
+    if not len(recording):
+        raise InvalidInput("the files have no rows that can be used")
     if not recording.arms():
         raise InvalidInput("the files hold no exposures; if they should, try --column arm=HEADER")
     definitions = (
@@ -66,8 +69,20 @@ def replay_files(
     recording.name_goals(definitions, overrides.goal)
     runner, end = Runner(definitions, now=recording.start), recording.end
     Bystanders(recording, definitions).rejoin(runner)
-    note_uncounted(recording, definitions, findings)
+    with ThreadPoolExecutor() as beside:
+        noting = beside.submit(note_uncounted, recording, definitions, findings)
+        _feed(runner, recording, findings, progress)
+        noting.result()
+    runner.advance(end)
+    runner.finish()
+    allocations = {key: runner.allocations[key] for key in definitions}
+    for allocation in allocations.values():
+        # Whatever the files' split earned was not our doing.
+        allocation.gain = None
+    return Replayed(definitions, allocations, runner.batches, recording.clock)
 
+
+def _feed(runner: Runner, recording: Recording, findings: Findings, progress: Progress) -> None:
     task = progress.add_task("Replaying", total=len(recording))
     for time, part in recording.slices(_SLICE_ROWS):
         if rejections := runner.feed(_as_events(part)):
@@ -81,13 +96,6 @@ def replay_files(
                 findings.record([rows[place]], cause)
         runner.advance(time)
         progress.advance(task, len(part))
-    runner.advance(end)
-    runner.finish()
-    allocations = {key: runner.allocations[key] for key in definitions}
-    for allocation in allocations.values():
-        # Whatever the files' split earned was not our doing.
-        allocation.gain = None
-    return Replayed(definitions, allocations, runner.batches, recording.clock)
 
 
 def _as_events(part: Recording) -> Events:

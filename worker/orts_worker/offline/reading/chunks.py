@@ -1,5 +1,6 @@
 """The work that is done for every row of a file, a chunk at a time."""
 
+import re
 import unicodedata
 from typing import NamedTuple
 
@@ -58,7 +59,8 @@ class ChunkReader:
         ]
         if "time" in cells:
             typed += [quick_times(cells["time"]).alias("time"), pl.col("time").alias("time_text")]
-        cells = cells.lazy().with_columns(typed).collect()
+        padded = [role for role in _IDS if role in cells and self._table.padded]
+        cells = cells.lazy().with_columns(pl.col(padded).str.strip_chars()).with_columns(typed).collect()
         if "time" in cells:
             unread = pl.when(pl.col("time").is_null()).then(pl.col("time_text")).cast(pl.String)
             any_unread = cells["time"].null_count() > cells["time_text"].null_count()
@@ -75,15 +77,20 @@ class ChunkReader:
             )
         if role in NUMBERS or role == "time":
             return cell if kind.is_numeric() or kind.is_temporal() else cell.cast(pl.String)
+        if kind == pl.Binary:
+            return cell.bin.encode("hex")
         # pandas turns whole ids into floats when one is missing.
-        return (
-            cell.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-            if kind.is_float()
-            else cell.cast(pl.String)
-        )
+        if kind.is_float():
+            return cell.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+        if role == "unit" and re.fullmatch(
+            r"[0-9]+\.0", str(chunk[self._columns[role]].drop_nulls().first())
+        ):
+            self._findings.note(f"{self._table.path.name}: took ids such as 42.0 for 42.")
+            return cell.cast(pl.String).str.replace(r"^([0-9]+)\.0$", "$1")
+        return cell.cast(pl.String)
 
     def _id(self, role: str) -> pl.Expr:
-        text = pl.col(role).str.strip_chars() if self._table.padded else pl.col(role)
+        text = pl.col(role)
         return pl.when(text != "").then(text if self._keep_ids else text.hash())
 
     def _without_blanks(self, cells: pl.DataFrame) -> pl.DataFrame:

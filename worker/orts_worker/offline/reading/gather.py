@@ -66,6 +66,11 @@ class Gatherer:
         if self._periods:
             periods = pl.concat(self._periods, how="diagonal")
             messages = counts.as_messages(counts.in_batches(periods, self._options.batch), self._findings)
+        if sum(len(batch.arms) == 1 for batch in messages) * 2 > len(messages) > 1:
+            self._findings.note(
+                "Most periods hold only one arm, which compares nothing. If the arms ran side by side, "
+                "put them together with --batch, or ignore the times with --column time=."
+            )
         exposures, conversions, links = map(_in_time_order, (self._exposures, self._conversions, self._links))
         labels = list(self._exposure_labels), list(self._conversion_labels)
         return Recording(exposures, labels[0], conversions, labels[1], links, messages, clock)

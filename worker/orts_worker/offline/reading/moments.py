@@ -55,8 +55,13 @@ def quick_times(cells: pl.Series) -> pl.Expr:
     # Many rows share a minute and polars parses each one once, which is three times faster than whole cells.
     minute = cell.str.head(17).str.to_datetime(f"%Y-%m-%d{between}%H:%M:", time_unit="us", strict=False)
     second = cell.str.slice(17).str.strip_suffix(zone).cast(pl.Float64, strict=False)
-    sound = second.is_between(0, 60, closed="left") & (cell.str.ends_with(zone) if offset else True)
-    return pl.when(sound).then(minute.dt.epoch("us") + _micros(second) - offset)
+    sound = pl.field("second").is_between(0, 60, closed="left")
+    time = pl.when(sound).then(pl.field("minute") + _micros(pl.field("second")) - offset)
+    # As fields, the parts are parsed once however often they are used.
+    parsed = (
+        pl.struct(minute=minute.dt.epoch("us"), second=second).struct.with_fields(time=time).struct["time"]
+    )
+    return pl.when(cell.str.ends_with(zone)).then(parsed) if offset else parsed
 
 
 def read_times(cells: pl.Series, *, dates: bool, day_first: bool | None) -> tuple[pl.Series, Clock, str]:

@@ -55,7 +55,6 @@ def _decimal_mark(text: pl.Series, whole: bool, separator: str | None) -> tuple[
         return None if separator == ";" else point
     if not dotted.any():
         return point
-    # A count has no fraction, so 1.234 is thousands, unless the column writes other thousands plainly.
-    plainly = text.str.contains("^[0-9]{4,}$").any()
-    padded = separator != ";" and doubtful.str.ends_with(".000").all()
-    return None if plainly or padded else comma
+    # A count has no fraction, so 1.234 is thousands, in the kind of file that writes them so.
+    usual = separator in (";", "\t") and not text.str.contains("^[0-9]{4,}$").any()
+    return comma if usual else None

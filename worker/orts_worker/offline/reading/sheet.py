@@ -9,7 +9,6 @@ from orts_worker.messages.errors import InvalidInput
 from orts_worker.offline.findings import Findings, listed
 from orts_worker.offline.reading.chunks import COUNTS, NUMBERS, ChunkReader, Names
 from orts_worker.offline.reading.headers import candidates, plain
-from orts_worker.offline.reading.json_lines import JsonLines
 from orts_worker.offline.reading.moments import ORIGIN, Clock, read_times
 from orts_worker.offline.reading.numbers import read_numbers
 from orts_worker.offline.reading.options import ReadOptions
@@ -58,17 +57,21 @@ def _choose_columns(table: Table, options: ReadOptions, findings: Findings) -> d
             f"{table.path} has no header that I know among {listed(table.headers, 30)}; "
             "name them like --column arm=HEADER"
         )
-    if isinstance(table, JsonLines) and table.native:
-        found |= {key: [table.headers.index(key)] for key in ("id", "other")}
-        return {role: str(positions[0]) for role, positions in found.items()}
-    if "exposures" in found and "conversions" in found:
-        found = {role: at for role, at in found.items() if role not in ("unit", "type", "goal", "value")}
-    elif "exposures" in found and "unit" in found:
+    if {"type", "unit"} <= set(table.headers):
+        # Native messages. Their `id` is a conversion's own.
+        found |= {key: [table.headers.index(key)] for key in ("id", "other") if key in table.headers}
+        found |= {"unit": found["unit"][:1]} if "unit" in found else {}
+    named = {role for role, header in options.columns if header}
+    has_units = "unit" in found and ("unit" in named or plain(table.headers[found["unit"][0]]) != "id")
+    if "exposures" in found and has_units and "exposures" not in named:
+        # However many visits a unit made, it counts once.
         del found["exposures"]
+    elif "exposures" in found:
+        found = {role: at for role, at in found.items() if role not in ("unit", "type", "goal", "value")}
     if "date" in found and "time" not in found:
         found["time"] = found.pop("date")
     readings = []
-    for role, positions in found.items():
+    for role, positions in sorted(found.items(), key=lambda item: item[1][0]):
         best, *others = (table.headers[at] for at in positions)
         if best in others:
             raise InvalidInput(f"{table.path} has two columns called {best!r}")
@@ -81,8 +84,8 @@ def _choose_columns(table: Table, options: ReadOptions, findings: Findings) -> d
 
 def _finish_numbers(sheet: Sheet, role: str, findings: Findings) -> None:
     cells = sheet.rows[role]
-    # Numbers in JSON, Parquet and workbooks were written by programs, with a decimal point.
-    if sheet.table.separator is None and cells.dtype == pl.String:
+    # Values in JSON, Parquet and workbooks were written by programs, with a decimal point.
+    if sheet.table.separator is None and cells.dtype == pl.String and role not in COUNTS:
         as_written = cells.cast(pl.Float64, strict=False)
         cells = as_written if as_written.null_count() == cells.null_count() else cells
     numbers, fault = read_numbers(cells, whole=role in COUNTS, separator=sheet.table.separator)
