@@ -62,6 +62,11 @@ def test_spellings_of_a_time(write, replay, cell, time):
     assert replay(write("c.csv", f"{HEADER}{cell},A,10,1\n")).only["batches"]["last"] == time
 
 
+def test_json_lines_as_windows_saves_them(write, replay):
+    text = '\ufeff{"arm": "A", "converted": true}\r\n\r\n{"arm": 7, "converted": 0}\r\n'
+    assert replay(write("c.jsonl", text)).counts == {"7": (1, 0), "A": (1, 1)}
+
+
 def test_a_change_of_zone_within_a_file(write, replay):
     cells = ("01:00:00+01:00,A", "03:00:00+02:00,A", "01:00:00,B")
     text = HEADER + "".join(f"2024-03-31T{cell},10,1\n" for cell in cells)

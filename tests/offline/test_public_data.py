@@ -1,5 +1,6 @@
 """Published data sets, where they are at hand, against answers worked out without this project."""
 
+import math
 import statistics
 from pathlib import Path
 
@@ -21,11 +22,10 @@ def test_asos_counts(replay):
     assert "058875" in result.allocations
     assert sum(arm["exposures"] for arm in arms) == 1_644_055_063
     assert sum(arm["conversions"] for arm in arms) == 133_944_303
-    ratios = [ratio for arm in arms if (ratio := arm["level_contrast_ratio"])]
-    assert 10 < statistics.median(ratios) < 30
-    assert result.allocations["058875"]["arms"]["variant_1"]["level_contrast_ratio"] == pytest.approx(
-        67.4, abs=0.05
-    )
+    # Where a contrast does not move at all the ratio is infinite, which the message gives as null.
+    series = [arm for arm in arms if arm["contrast_excess_sd"] is not None]
+    ratios = [arm["level_contrast_ratio"] or math.inf for arm in series]
+    assert (len(ratios), statistics.median(ratios)) == (98, pytest.approx(24.9, abs=0.05))
 
 
 def test_asos_running_totals():

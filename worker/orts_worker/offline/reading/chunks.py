@@ -11,6 +11,7 @@ from orts_worker.offline.findings import Findings
 from orts_worker.offline.reading.moments import quick_times
 from orts_worker.offline.reading.tables import OVERFLOW, Table
 
+_MOST_LABELS = 200_000
 _IDS = ("unit", "other", "id")
 COUNTS = ("exposures", "conversions")
 NUMBERS = (*COUNTS, "value", "value_sum", "value_sum_squares")
@@ -101,7 +102,12 @@ class ChunkReader:
         return cells.filter(pl.any_horizontal(pl.exclude("row").str.contains(r"\S").fill_null(False)))
 
     def _labelled(self, cells: pl.DataFrame) -> pl.DataFrame:
-        if not self._labels.keys() >= set(cells["label"].unique()):
+        if new := set(cells["label"].unique()).difference(self._labels):
+            if len(self._labels) + len(new) > _MOST_LABELS:
+                raise InvalidInput(
+                    f"{self._table.path} has over {_MOST_LABELS:,} combinations of {', '.join(self._named)}; "
+                    "one of these columns must hold something else, so name the right ones with --column"
+                )
             for key, *texts in (
                 cells.select("label", *self._named).unique("label", maintain_order=True).rows()
             ):
