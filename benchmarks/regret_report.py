@@ -1,0 +1,121 @@
+"""The regret benchmark's tables, goals and plot. Results are by world, then method, as (runs, batches)."""
+
+import numpy as np
+
+from orts_worker.offline.simulation.comparison import EVEN, mean_and_error
+from orts_worker.offline.simulation.figure import figure, panel
+
+OURS, AUTO = "ours, decay 0", "ours, decay auto"
+WAITING, UNCORRECTED = "ours, decay 0, provisional off", "ours, decay 0, delays not corrected"
+FLOOR_ALONE = "the floor alone"
+RIVALS = ("Beta-TS", "discounted Beta-TS", "Full-TS", "period-weighted TS")
+MAIN = ("steady", "shocks", "dip", "drift", "switch")
+RESAMPLES = 2000
+
+
+def totals(results, world, method):
+    return results[world][method].sum(axis=1)
+
+
+def geometric_mean(results, worlds, method):
+    """The figure, followed by its bootstrap over seeds. All methods and worlds are resampled alike."""
+    table = np.array([totals(results, world, method) for world in worlds])
+    runs = table.shape[1]
+    picks = np.vstack([np.arange(runs), np.random.default_rng(0).integers(runs, size=(RESAMPLES, runs))])
+    return np.exp(np.log(table[:, picks].mean(axis=2)).mean(axis=0))
+
+
+def best_rival(results, worlds, kinds=RIVALS):
+    rivals = [method for method in results[worlds[0]] if method.partition(", ")[0] in kinds]
+    return min(rivals, key=lambda method: geometric_mean(results, worlds, method)[0], default=None)
+
+
+def spelled(figure, digits):
+    return f"{figure[0]:,.{digits}f} ± {figure[1:].std():,.{digits}f}"
+
+
+def ratio(results, worlds, method, other):
+    return geometric_mean(results, worlds, method) / geometric_mean(results, worlds, other)
+
+
+def print_table(*rows):
+    head, *body = ("| " + " | ".join(row) + " |" for row in rows)
+    print(head, "|---" * len(rows[0]) + "|", *body, "", sep="\n")
+
+
+def print_regrets(results, methods):
+    for worlds in (MAIN, tuple(world for world in results if world not in MAIN)):
+        groups = {world: (world,) for world in worlds} | ({"geometric mean": MAIN} if worlds == MAIN else {})
+        rows = [["", *groups]]
+        for method in methods:
+            played = [world for world in worlds if method in results[world]]
+            cells = [mean_and_error(totals(results, w, method)) if w in played else "–" for w in worlds]
+            if worlds == MAIN:
+                cells.append(
+                    spelled(geometric_mean(results, MAIN, method), 0) if len(played) == len(MAIN) else "–"
+                )
+            if played:
+                rows.append([method, *cells])
+        for method in (OURS, AUTO):
+            ratios = (ratio(results, group, method, best_rival(results, group)) for group in groups.values())
+            rows.append([f"**{method} / the best rival**", *(spelled(each, 2) for each in ratios)])
+        print_table(*rows)
+
+
+def beyond_floor(results):
+    return {
+        world: {method: lost - methods[FLOOR_ALONE] for method, lost in methods.items()}
+        for world, methods in results.items()
+    }
+
+
+def print_goals(prompt, delayed):
+    rival = best_rival(delayed, MAIN)
+    goals = [(f"With delay, five worlds: auto / {rival}", delayed, MAIN, rival, 0.5)]
+    goals += [(f"No delay, {world}: auto / decay 0", prompt, (world,), OURS, 1.1) for world in MAIN[:3]]
+    goals += [(f"No delay, {w}: auto / {RIVALS[-1]}", prompt, (w,), RIVALS[-1], 0.8) for w in MAIN]
+    rows = [["", "goal", "ratio", "met", "ratio beyond the floor"]]
+    for name, results, worlds, other, goal in goals:
+        whole, beyond = (ratio(each, worlds, AUTO, other) for each in (results, beyond_floor(results)))
+        rows.append(
+            [
+                name,
+                f"≤ {goal}",
+                spelled(whole, 2),
+                "yes" if whole[0] <= goal else "**no**",
+                spelled(beyond, 2),
+            ]
+        )
+    print_table(*rows)
+
+
+def print_losses(sections):
+    rows = [["Where we lose", "ours", "to", "ratio"]]
+    for title, results in sections.items():
+        for world in results:
+            rival = best_rival(results, (world,))
+            for method in (OURS, AUTO):
+                if (against := ratio(results, (world,), method, rival))[0] > 1:
+                    rows.append(
+                        [f"{title}, {world}", method.removeprefix("ours, "), rival, spelled(against, 2)]
+                    )
+    print_table(*rows)
+
+
+def draw(sections):
+    panels = {}
+    for title, results in sections.items():
+        for world, methods in results.items():
+            shown = {AUTO: AUTO, OURS: OURS} | {
+                kind: best_rival(results, (world,), [kind]) for kind in RIVALS
+            }
+            # Full-TS goes last, since a world without it must not shift the others' colours.
+            shown["Full-TS"] = shown.pop("Full-TS")
+            curves = {name: methods[method].cumsum(axis=1) for name, method in shown.items() if method}
+            top = 1.08 * max(curve[:, -1].mean() for curve in curves.values())
+            curves[EVEN] = methods[EVEN].cumsum(axis=1)
+            panels[f"{title}: {world}"] = panel(curves, top, "{:,.0f}".format, columns=3)
+    return figure(
+        "Conversions lost so far, by hour. With delay, each rival counts in the way that suits it best.",
+        panels,
+    )

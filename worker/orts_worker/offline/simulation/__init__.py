@@ -1,0 +1,1 @@
+"""Made-up worlds, and the engine steering their traffic."""

@@ -1,0 +1,75 @@
+"""Several settings, each played on the same draws of one world."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from orts_worker.bandit.inputs import Array
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.yaml_types import Tree, convert, suggestion
+from orts_worker.offline.simulation.site import Site
+from orts_worker.offline.simulation.world import World
+
+EVEN = "even split"
+SETTINGS = (
+    *("policy", "decay", "provisional", "aggressiveness", "ramp", "floor", "warmup", "prior"),
+    *("batch", "window", "grace", "reward", "cap"),
+)
+# Exposures in open batches, which the engine holds in memory.
+MAX_OPEN_EXPOSURES = 30_000_000
+
+
+class Outcome(NamedTuple):
+    """Both are (runs, batches)."""
+
+    regret: Array
+    on_best: Array
+
+
+def read_contender(text: str, world: World, batch: str, window: str) -> Definition:
+    """From `beta-ts` or `decay=auto,floor=0.02`. The settings are those of an experiments file."""
+    where = f"--compare {text!r}"
+    given: dict[str, Tree] = {}
+    for part in text.split(","):
+        key, value = map(str.strip, part.split("=", 1) if "=" in part else ("policy", part))
+        if key not in SETTINGS:
+            hint = suggestion(key, SETTINGS) or f"; choose from {', '.join(SETTINGS)}"
+            raise InvalidInput(f"{where}: {key!r} is not a setting that can be compared{hint}")
+        if key in given or not value:
+            raise InvalidInput(f"{where}: {key} needs exactly one value")
+        given[key] = value
+    usual: dict[str, Tree] = {"arms": list(world.names), "goal": "purchase", "batch": batch, "window": window}
+    usual["reward"] = "value" if world.revenue else "conversion"
+    return convert(usual | given, Definition, where)
+
+
+def compare(
+    world: World, contenders: Mapping[str, Definition], step: int, seeds: range, tick: Callable[[], None]
+) -> dict[str, Outcome]:
+    """`step` is the length of the world's batches, and `tick` is called after each."""
+    for name, definition in contenders.items():
+        if definition.batch_us % step:
+            raise InvalidInput(f"--compare {name!r}: its batch must be a multiple of --batch")
+        if (held := min(world.batches, definition.open_us // step) * world.traffic) > MAX_OPEN_EXPOSURES:
+            raise InvalidInput(
+                f"--traffic puts {held:,} exposures in one window, over the limit of {MAX_OPEN_EXPOSURES:,}"
+            )
+    figures: dict[str, list[tuple[Array, Array]]] = {name: [] for name in (*contenders, EVEN)}
+    for seed in seeds:
+        truth = world.draw(seed)
+        for name, rows in figures.items():
+            served = truth.even_split()
+            if name in contenders:
+                for batch, shares in enumerate(Site(truth, contenders[name], step, seed).run()):
+                    served[batch] = shares
+                    tick()
+            rows.append((truth.regret(served), truth.on_best(served)))
+    return {name: Outcome(*np.array(rows).swapaxes(0, 1)) for name, rows in figures.items()}
+
+
+def mean_and_error(samples: Array) -> str:
+    """The mean over runs, with its standard error if there are several."""
+    error = f" ± {samples.std(ddof=1) / len(samples) ** 0.5:,.0f}" if len(samples) > 1 else ""
+    return f"{round(samples.mean()):,}{error}"

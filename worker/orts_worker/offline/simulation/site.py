@@ -1,0 +1,67 @@
+"""A world's visitors as single events, fed to the real engine, whose shares they follow."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from orts_worker.bandit.inputs import Array
+from orts_worker.engine.runner import Runner
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.events import CONVERSION, EXPOSURE, Events, Rows
+from orts_worker.messages.times import DAY
+from orts_worker.offline.simulation.world import Truth, Visits, luck
+
+KEY = "simulation"
+# Batches of any usual length start here.
+START = 20_160 * DAY
+# Multiplying by an odd number scatters serial numbers like hashes, and repeats none.
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Site:
+    """`step` is the length of the world's batches, which the definition's need not share."""
+
+    def __init__(self, truth: Truth, definition: Definition, step: int, seed: int) -> None:
+        self._truth, self._definition, self._step = truth, definition, step
+        self._rng = luck(seed)
+        self._pending: Rows = np.empty(0, CONVERSION)
+        self._start = START // step * step
+        self.runner = Runner({}, steers=True, now=self._start)
+
+    def run(self) -> Iterator[Array]:
+        """Serve each batch, and yield the shares that it was served with."""
+        world, runner = self._truth.world, self.runner
+        names, declared = world.names, 0
+        for batch, live in enumerate(world.live.tolist()):
+            if live != declared:
+                runner.declare(KEY, replace(self._definition, arms=names[:live]))
+                declared = live
+            served = runner.shard.roster.experiments[KEY].state.shares
+            shares = np.array([served.get(arm, 0.0) for arm in names])
+            runner.feed(self._events(batch, self._truth.visits(batch, shares, self._rng)))
+            runner.advance(self._start + (batch + 1) * self._step)
+            yield shares
+
+    def _events(self, batch: int, visits: Visits) -> Events:
+        """The batch's exposures, and the conversions of any batch that fall within it."""
+        world, start = self._truth.world, self._start + batch * self._step
+        exposures = np.zeros(world.traffic, EXPOSURE)
+        exposures["row"] = np.arange(world.traffic)
+        exposures["unit"] = (exposures["row"] + batch * world.traffic + 1).astype(np.uint64) * _SCATTER
+        exposures["time"] = start + exposures["row"] * (self._step // world.traffic)
+        # Those who will convert come first.
+        count = len(visits.arm)
+        others = visits.exposures - np.bincount(visits.arm, minlength=world.arms)
+        exposures["label"] = np.concatenate([visits.arm, np.arange(world.arms).repeat(others)])
+        exposures["time"][:count] = start + (visits.exposed * self._step).astype(np.int64)
+
+        new = np.zeros(count, CONVERSION)
+        new["unit"], new["value"] = exposures["unit"][:count], visits.value
+        new["time"] = exposures["time"][:count] + (visits.delay * self._step).astype(np.int64)
+        pending = np.concatenate([self._pending, new])
+        due = pending["time"] < start + self._step
+        conversions, self._pending = pending[due], pending[~due]
+        conversions["row"] = world.traffic + np.arange(len(conversions))
+        arms = [(KEY, arm) for arm in world.names]
+        return Events(exposures, arms, conversions, [(self._definition.goal or "", "")])
