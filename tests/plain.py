@@ -1,5 +1,6 @@
 """The counting rules written the obvious way, and a stream that tries them all."""
 
+import math
 import random
 from collections import defaultdict
 
@@ -16,6 +17,10 @@ def exposure(experiment, arm, unit, time):
 
 def conversion(goal, unit, time, **more):
     return {"type": "conversion", "goal": goal, "unit": unit, "time": time, **more}
+
+
+def link(unit, other, time):
+    return {"type": "link", "unit": unit, "other": other, "time": time}
 
 
 def counts(experiment, time, **arms):
@@ -37,6 +42,29 @@ def plain_join(events, key, arms, goal, batch, window, remember=90 * 24 * HOUR):
             n, c = batches[start].get(e["arm"], (0, 0))
             batches[start][e["arm"]] = n + 1, c + any(0 <= t - e["time"] <= window for t in bought[unit])
     return dict(batches)
+
+
+def plain_rewards(events, key, arms, goal, terms, remember, cap=math.inf):
+    """The same join with links, values and lateness: {batch start: {arm: [each unit's value, or None]}}
+
+    `terms(time)` gives the start of that time's batch and its window. An event's `closed` is the time before
+    which all batches had closed when it arrived. A linked id has one `other`, which stands for the person.
+    """
+    person = {e["unit"]: e["other"] for e in events if e["type"] == "link"}
+    bought, again_at, batches = defaultdict(list), {}, defaultdict(lambda: defaultdict(list))
+    for number, e in enumerate(events):
+        if e["type"] == "conversion" and e["goal"] == goal and e.get("experiment", key) == key:
+            bought[person.get(e["unit"], e["unit"])].append({"id": number, "value": 0, "closed": 0} | e)
+    seen = [e for e in events if e["type"] == "exposure" and e["experiment"] == key]
+    for e in sorted(seen, key=lambda e: (e["time"], arms.index(e["arm"]))):
+        unit, (start, window) = person.get(e["unit"], e["unit"]), terms(e["time"])
+        if e["time"] >= max(e.get("closed", 0), again_at.get(unit, 0)):
+            again_at[unit] = start + remember
+            own = [c for c in bought[unit] if 0 <= c["time"] - e["time"] <= window and c["closed"] <= start]
+            earliest_last = sorted(own, key=lambda c: (c["time"], c["value"]), reverse=True)
+            values = {c["id"]: c["value"] for c in earliest_last}
+            batches[start][e["arm"]].append(min(cap, sum(values.values())) if own else None)
+    return batches
 
 
 def untidy_stream(size, experiments, arms, goal, hours, window, seed=0):

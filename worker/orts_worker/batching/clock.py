@@ -135,6 +135,8 @@ class Clock(Struct):
             source.quiet_since, source.silence = now, 0
 
     def _advance(self, now: int, patience: Patience) -> None:
+        # The report of a worker that was frozen must not make the others' old reports look fresh.
+        now = max(now, self.delivered_at)
         waited_for = [
             (source.progress or 0, name, partition)
             for name in self.subscribed

@@ -8,12 +8,15 @@ EVERY_EXPERIMENT = 0
 
 
 class Conversions:
-    """Rows have a `unit`, a `time`, a `value`, an `id`, and a `target`: the experiment that they name, if any."""
+    """Rows have a `unit`, a `time`, a `value`, an `id` and a `target`: the experiment named, if any."""
 
     def __init__(self, stored: Stored) -> None:
         self._runs = Runs(stored)
         # Experiments on the same schedule ask for the same span, one after another.
         self._last_span: tuple[tuple[int, int], Table | None] | None = None
+
+    def __len__(self) -> int:
+        return len(self._runs)
 
     def parts(self) -> Parts:
         return self._runs.parts()
@@ -23,8 +26,8 @@ class Conversions:
         self._runs.add(rows.where(rows["time"] >= floor), floor)
         self._last_span = None
 
-    def expire(self, floor: int) -> None:
-        self._runs.expire(floor)
+    def expire(self, floor: int, slack: float) -> None:
+        self._runs.expire(floor, slack)
         self._last_span = None
 
     def of(self, units: Column) -> tuple[Index, Table] | None:

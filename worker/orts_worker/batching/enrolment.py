@@ -1,11 +1,13 @@
 """Each unit's earliest exposure in one experiment: kept whole while its batch is open, then remembered."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from orts_worker.batching.parts import Parts, Stored, under, within
-from orts_worker.batching.runs import Runs
-from orts_worker.batching.schedule import Schedule
+from orts_worker.batching.runs import SLACK, Runs
+from orts_worker.batching.schedule import NEVER, Schedule
 from orts_worker.batching.table import Column, Table, first_of_each
 from orts_worker.messages.limits import MAX_ARM_SLOTS
 from orts_worker.messages.outputs import EventCounts
@@ -34,6 +36,10 @@ class Enrolment:
         self._ranks = np.zeros(max(slots_by_rank) + 1, np.uint64)
         self._ranks[self._slots_by_rank] = np.arange(len(slots_by_rank))
 
+    def __len__(self) -> int:
+        """How many units are remembered."""
+        return len(self._remembered)
+
     def parts(self) -> Parts:
         return under("open", self._open.parts()) | under("remembered", self._remembered.parts())
 
@@ -47,11 +53,22 @@ class Enrolment:
         """The open rows before `end`, repeats included."""
         return self._open.between(self._schedule.closed_until, end)
 
+    def contenders(self) -> Table | None:
+        """The open rows that could still count. Unlike the others, they do not depend on when merges fell."""
+        rows = self.open_rows(NEVER)
+        return rows and self.first_exposures(rows)
+
+    def settle(self, without: Sequence[int] = ()) -> None:
+        """Drop some arms' rows, and overtaken ones, which new ranks or a new `remember` could revive."""
+        if rows := self.open_rows(NEVER):
+            rows = self._collapse(rows)
+            self._open.replace(rows.where(~np.isin(rows["arm"], without)))
+
     def first_exposures(self, rows: Table, *, once: bool = False) -> Table:
-        """Of rows sorted by unit, keep those that could still count; with `once`, only each unit's earliest."""
+        """Of rows sorted by unit, keep those that could still count; with `once`, only the earliest."""
         rows = rows.where(~self.is_repeat(rows["unit"], rows["time"]))
         first = first_of_each(rows["unit"])
-        if first.all():
+        if np.count_nonzero(first) == len(first):
             return rows
         if not once and np.ptp(terms := self._terms(rows["time"])):
             order = np.lexsort((terms, rows["unit"]))
@@ -69,6 +86,15 @@ class Enrolment:
             mixed=np.logical_or.reduceat(elsewhere, starts),
         )
 
+    def in_two_arms(self, first: Table) -> int:
+        """How many of these first exposures, sorted by unit, have an open repeat in another arm."""
+        mixed = first["mixed"].copy()
+        for index, rows in self._open.matches(first["unit"]):
+            other = rows["mixed"] | (rows["arm"] != first["arm"][index])
+            later = rows["time"] >= first["time"][index]
+            mixed[index[other & later & self.is_repeat(rows["unit"], rows["time"])]] = True
+        return int(mixed.sum())
+
     def precedence(self, rows: Table, origin: int) -> Column:
         """Order by time, and on a tie by the order in which the arms are declared."""
         key: Column = (rows["time"] - origin).astype(np.uint64) * MAX_ARM_SLOTS + self._ranks[rows["arm"]]
@@ -79,19 +105,19 @@ class Enrolment:
         self._remembered.add(rows, self._forgotten_until)
 
     def expire(self) -> None:
-        self._open.expire(self._schedule.closed_until)
-        self._remembered.expire(self._forgotten_until, slack=0.125)
+        self._open.expire(self._schedule.closed_until, SLACK)
+        self._remembered.expire(self._forgotten_until, SLACK)
 
-    def counted_at(self, units: Column) -> Column:
-        """For sorted units, the start of the last closed batch that counted each, or a time long before 1970."""
-        starts = np.full(len(units), -(1 << 60))
+    def counted_within(self, span: int, units: Column, times: Column) -> NDArray[np.bool_]:
+        """For sorted units, whether each counted in a closed batch begun under `span` before its time."""
+        counted = np.zeros(len(units), np.bool_)
         for index, rows in self._remembered.matches(units):
-            np.maximum.at(starts, index, rows["time"].astype(np.int64) * SECOND)
-        return starts
+            age = times[index] - rows["time"].astype(np.int64) * SECOND
+            counted[index[(age >= 0) & (age < span)]] = True
+        return counted
 
     def is_repeat(self, units: Column, times: Column) -> NDArray[np.bool_]:
-        repeat: NDArray[np.bool_] = times < self.counted_at(units) + self._remember
-        return repeat
+        return self.counted_within(self._remember, units, times)
 
     @property
     def _forgotten_until(self) -> int:
@@ -103,14 +129,17 @@ class Enrolment:
         return kept
 
     def _terms(self, times: Column) -> Column:
-        """Number the spans within which a unit cannot be forgotten, so that only its earliest exposure matters.
+        """Number the spans in which a unit cannot be forgotten, so only its earliest exposure matters.
 
         It is forgotten `remember` after the start of a batch, and no open batch starts before `closed_until`.
         """
-        batch = self._schedule.eras[-1].batch
-        terms: Column = np.maximum(
-            (times - self._remember) // batch, self._schedule.closed_until // batch - 1
-        )
+        terms = np.full(len(times), -1)
+        (ahead,) = (times >= self._schedule.closed_until + self._remember - SECOND).nonzero()
+        if len(ahead):
+            # Starts are remembered to the second, and one that follows a cut may lie within it.
+            back = (times[ahead] - self._remember) // SECOND * SECOND + SECOND - 1
+            starts = self._schedule.terms(np.maximum(back, self._schedule.closed_until))[0]
+            terms[ahead] = np.where(back < self._schedule.closed_until, -1, starts)
         return terms
 
     def _news(self, rows: Table) -> Table:

@@ -1,5 +1,8 @@
 """One experiment's join of exposures with conversions."""
 
+from collections.abc import Sequence
+from itertools import count
+
 import msgspec
 import numpy as np
 from msgspec import Struct, field
@@ -9,17 +12,20 @@ from orts_worker.batching.conversions import Conversions, meant_for
 from orts_worker.batching.enrolment import Enrolment
 from orts_worker.batching.links import Links
 from orts_worker.batching.parts import Parts, Stored
-from orts_worker.batching.schedule import NEVER, Era, Schedule
+from orts_worker.batching.schedule import Era, Schedule
 from orts_worker.batching.table import Column, Index, Table, equal_pairs
 from orts_worker.batching.tallies import rewards, tally
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import hash_ids
 from orts_worker.messages.outputs import EventCounts
+from orts_worker.messages.times import MILLISECOND
 
 Tallies = dict[int, dict[str, Tally]]
 Aliases = tuple[Index, Column] | None
 
 _FREE = ""
+# Up to this share of the units may be dated in the future by bad clocks.
+_STRAYS = 0.1
 
 
 class _State(Struct):
@@ -57,12 +63,15 @@ class Join:
 
     @property
     def links_needed_since(self) -> int:
-        return self.schedule.closed_until - self._definition.window_us
+        return self.schedule.closed_until - max(era.window for era in self.schedule.eras)
 
     def parts(self) -> Parts:
         return {"state": msgspec.msgpack.encode(self._state), **self._enrolment.parts()}
 
     def redefine(self, definition: Definition) -> None:
+        old = self._definition
+        if (old.arms, old.remember_us) != (definition.arms, definition.remember_us):
+            self._enrolment.settle()
         self.schedule.change(definition.batch_us, definition.window_us, after=self.latest_exposure)
         self._configure(definition)
 
@@ -81,7 +90,7 @@ class Join:
         enrolled = (slot >= 0) & (time >= starts) & (time < ends)
         keep = enrolled & (time >= self.schedule.closed_until)
         rows = Table(unit=unit, time=time, arm=slot.astype(np.uint16)).where(keep)
-        unenrolled = len(unit) - int(enrolled.sum())
+        unenrolled = len(unit) - int(np.count_nonzero(enrolled))
         self.counts.exposures += len(unit)
         self.counts.unenrolled_exposures += unenrolled
         self.counts.late_exposures += len(unit) - unenrolled - len(rows)
@@ -94,10 +103,10 @@ class Join:
         era = self.schedule.eras[0]
         if earliest >= self.schedule.closed_until + era.window:
             return False
-        since_start = conversions["time"] - self._enrolment.counted_at(conversions["unit"])
-        late = (
-            meant_for(self.target, conversions) & (since_start >= 0) & (since_start < era.batch + era.window)
+        late = self._enrolment.counted_within(
+            era.batch + era.window, conversions["unit"], conversions["time"]
         )
+        late &= meant_for(self.target, conversions)
         self.counts.late_conversions += int(late.sum())
         return bool(late.any())
 
@@ -120,24 +129,42 @@ class Join:
             self._enrolment.expire()
         return closed
 
-    def release(self, arm: str) -> bool:
-        """Free a removed arm's slot, unless an open batch still holds the arm."""
-        rows = self._enrolment.open_rows(NEVER)
-        if rows is not None and (rows["arm"] == self._slot_of[arm]).any():
-            return False
-        self._state.slots[self._slot_of.pop(arm)] = _FREE
-        return True
+    def cut_at(self, now: int) -> int | None:
+        """Where to end the open batches: at the present, unless the exposures are all from earlier periods.
+
+        A few that are dated in the future stay open. A cut after them would make all others late.
+        """
+        rows = self._enrolment.contenders()
+        if not rows:
+            return None
+        times = rows["time"]
+        if (times > now).sum() <= _STRAYS * (len(rows) + len(self._enrolment)):
+            times = times[times <= now]
+        if not len(times):
+            return None
+        latest = int(times.max())
+        cut = max(now, latest + 1) if now < self.schedule.end_of(latest) else latest + 1
+        return -(-cut // MILLISECOND) * MILLISECOND
+
+    def in_open_batches(self) -> set[str]:
+        rows = self._enrolment.contenders()
+        return {self._state.slots[slot] for slot in np.unique(rows["arm"]).tolist()} if rows else set()
+
+    def release(self, arms: Sequence[str]) -> None:
+        """Free the slots of removed arms, with any open rows that they still have."""
+        slots = [self._slot_of.pop(arm) for arm in arms]
+        self._enrolment.settle(without=slots)
+        for slot in slots:
+            self._state.slots[slot] = _FREE
 
     def _configure(self, definition: Definition) -> None:
         self._definition = definition
         self.schedule.grace = definition.grace_us
         slots = self._state.slots
         known = set(slots)
-        for arm in definition.arms:
-            if arm not in known:
-                if _FREE not in slots:
-                    slots.append(_FREE)
-                slots[slots.index(_FREE)] = arm
+        free = (slot for slot in count() if slot == len(slots) or slots[slot] == _FREE)
+        for arm, slot in zip([arm for arm in definition.arms if arm not in known], free, strict=False):
+            slots[slot : slot + 1] = [arm]
         self._slot_of = {arm: slot for slot, arm in enumerate(slots) if arm != _FREE}
         declared = [self._slot_of[arm] for arm in definition.arms]
         removed = sorted(set(range(len(slots))).difference(declared))
@@ -153,11 +180,11 @@ class Join:
         tallies, counted = self._tally(first)
         self._enrolment.remember(first["unit"], self.schedule.terms(first["time"])[0])
         self.counts.repeated_exposures += len(rows) - len(counted)
-        self.counts.units_in_two_arms += int(counted["mixed"].sum())
+        self.counts.units_in_two_arms += self._enrolment.in_two_arms(counted)
         return tallies
 
     def _tally(self, first: Table) -> tuple[Tallies, Table]:
-        aliases = self._links.aliases(first["unit"], self.links_needed_since)
+        aliases = self._aliases(first)
         starts, windows = self.schedule.terms(first["time"])
         converted = np.zeros(len(first), np.bool_)
         values = np.zeros(len(first)) if self._definition.reward == "value" else None
@@ -172,6 +199,13 @@ class Join:
         values = None if values is None else values[people]
         counted = first.take(people)
         return tally(starts[people], counted["arm"], converted[people], values, self._state.slots), counted
+
+    def _aliases(self, rows: Table) -> Aliases:
+        """A link holds for a batch unless it is from more than a window before the batch began."""
+        if not len(self._links):
+            return None
+        starts, windows = self.schedule.terms(rows["time"])
+        return self._links.aliases(rows["unit"], starts - windows)
 
     def _conversions_of(self, units: Column, aliases: Aliases) -> tuple[Index, Table] | None:
         if aliases is None:
@@ -200,7 +234,7 @@ class Join:
         if rows is None:
             return
         exposed = self._enrolment.is_repeat(rows["unit"], rows["time"])
-        if aliases := self._links.aliases(rows["unit"], self.links_needed_since):
+        if aliases := self._aliases(rows):
             owner, ids = aliases
             exposed[owner[self._enrolment.is_repeat(ids, rows["time"][owner])]] = True
         self.counts.conversions_without_exposure += int((meant_for(self.target, rows) & ~exposed).sum())

@@ -15,48 +15,51 @@ class Links:
     def __init__(self, stored: Stored) -> None:
         self._runs = Runs(stored)
 
+    def __len__(self) -> int:
+        return len(self._runs)
+
     def parts(self) -> Parts:
         return self._runs.parts()
 
     def add(self, rows: Table, floor: int) -> None:
-        rows = rows.where(rows["unit"] != rows["other"])
+        rows = rows.where((rows["unit"] != rows["other"]) & (rows["time"] >= floor))
         both_ways = Table.concatenate([rows, rows.replace(unit=rows["other"], other=rows["unit"])])
         self._runs.add(_latest(both_ways), floor, _latest)
 
-    def expire(self, floor: int) -> None:
-        self._runs.expire(floor)
+    def expire(self, floor: int, slack: float) -> None:
+        self._runs.expire(floor, slack)
 
     def since(self, time: int) -> Table | None:
         return self._runs.between(time, NEVER)
 
-    def aliases(self, units: Column, since: int) -> tuple[Index, Column] | None:
-        """For sorted units, their other ids (sorted), each with the index of its unit.
+    def aliases(self, units: Column, since: Column) -> tuple[Index, Column] | None:
+        """For sorted units, the ids (sorted) linked to each `since` a time of its own, with the unit's index.
 
         Two steps reach a second device through the account that both devices logged in to.
         """
-        if not len(self._runs):
-            return None
         owner, near = self._step(units, since)
         order = near.argsort()
-        via, far = self._step(near[order], since)
+        owner, near = owner[order], near[order]
+        via, far = self._step(near, since[owner])
         # Every personal id links back, so the second step also tells which of the first to trust.
-        owner = np.tile(owner[order][via], 2)
-        ids = np.concatenate([near[order][via], far])
+        owner = np.tile(owner[via], 2)
+        ids = np.concatenate([near[via], far])
         order = np.lexsort((owner, ids))
         owner, ids = owner[order], ids[order]
         keep = first_of_each(ids, owner) & (ids != units[owner])
         return (owner[keep], ids[keep]) if keep.any() else None
 
-    def _step(self, ids: Column, since: int) -> tuple[Index, Column]:
+    def _step(self, ids: Column, since: Column) -> tuple[Index, Column]:
         """Follow the links of sorted ids, but not of one that is too widely linked to be a person's."""
         found = self._runs.all_matches(ids[first_of_each(ids)])
         if found is None:
             return np.empty(0, np.intp), ids[:0]
-        links = _latest(found[1].where(found[1]["time"] >= since))
+        links = _latest(found[1].where(found[1]["time"] >= since.min()))
         group = first_of_each(links["unit"]).cumsum()
         links = links.where(np.bincount(group)[group] <= MAX_LINKS_PER_ID)
         index, link = equal_pairs(ids, links["unit"])
-        return index, links["other"][link]
+        recent = links["time"][link] >= since[index]
+        return index[recent], links["other"][link[recent]]
 
 
 def _latest(rows: Table) -> Table:

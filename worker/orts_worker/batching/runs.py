@@ -8,6 +8,9 @@ import numpy as np
 from orts_worker.batching.parts import Parts, Stored
 from orts_worker.batching.table import Column, Index, Table, equal_pairs
 
+# The share of a run's time span that may be dead before the run is rewritten.
+SLACK = 0.125
+
 _SMALL_RUN = 256
 # Bounds the pause, the spare memory and the Redis write that one merge can cost.
 _LARGEST_RUN = 1 << 21
@@ -37,7 +40,7 @@ class Runs:
         return {str(run.serial): run.rows for run in self._runs}
 
     def add(self, rows: Table, floor: int, collapse: Callable[[Table], Table] | None = None) -> None:
-        """Add rows that are sorted by unit. `collapse` rids a merged run of rows that others make needless."""
+        """Add rows that are sorted by unit. `collapse` rids a merged run of needless rows."""
         merging, size = [rows], len(rows)
         if not size:
             return
@@ -56,7 +59,15 @@ class Runs:
         if len(rows):
             self._runs.append(_run(self._runs[-1].serial + 1 if self._runs else 0, rows))
 
-    def expire(self, floor: int, slack: float = 0.25) -> None:
+    def replace(self, rows: Table) -> None:
+        """Hold only these rows, which are sorted by unit."""
+        starts = range(0, len(rows), _LARGEST_RUN)
+        self._runs = [
+            _run(serial, rows.take(np.arange(start, min(len(rows), start + _LARGEST_RUN))))
+            for serial, start in enumerate(starts)
+        ]
+
+    def expire(self, floor: int, slack: float) -> None:
         """Rewrite a run once `slack` of its time span lies before the floor."""
         self._runs = [
             _run(run.serial, run.rows.where(run.rows["time"] >= floor))

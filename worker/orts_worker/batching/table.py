@@ -29,7 +29,7 @@ class Table:
         return Table(**{name: column[index] for name, column in self._columns.items()})
 
     def where(self, keep: NDArray[np.bool_]) -> "Table":
-        return self if keep.all() else self.take(keep.nonzero()[0])
+        return self if np.count_nonzero(keep) == len(keep) else self.take(keep.nonzero()[0])
 
     def replace(self, **columns: Column) -> "Table":
         return Table(**(self._columns | columns))
@@ -56,8 +56,9 @@ class Table:
 
 def first_of_each(*keys: Column) -> NDArray[np.bool_]:
     """Mark where each stretch of equal keys begins."""
-    first = np.ones(len(keys[0]), np.bool_)
-    first[1:] = keys[0][1:] != keys[0][:-1]
+    first = np.empty(len(keys[0]), np.bool_)
+    first[:1] = True
+    np.not_equal(keys[0][1:], keys[0][:-1], out=first[1:])
     for key in keys[1:]:
         first[1:] |= key[1:] != key[:-1]
     return first

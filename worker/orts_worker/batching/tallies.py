@@ -21,7 +21,8 @@ def tally(
     starts: Column, slots: Column, converted: Column, values: Column | None, arms: Sequence[str]
 ) -> dict[int, dict[str, Tally]]:
     """Group units by the start of their batch, in order, and by arm."""
-    batches = np.unique(starts)
+    batches = np.sort(starts)
+    batches = batches[first_of_each(batches)]
     cell = batches.searchsorted(starts) * len(arms) + slots
     exposures = np.bincount(cell)
     columns: list[Column] = [exposures, np.bincount(cell[converted], minlength=len(exposures))]

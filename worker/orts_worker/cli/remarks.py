@@ -8,6 +8,7 @@ from orts_worker.messages.outputs import Allocation
 
 _WASTE_WORTH_A_WORD = 0.1
 _MOSTLY = 0.5
+_NAMES_SHOWN = 8
 _LATE_WORTH_A_WORD = 0.01
 
 
@@ -18,6 +19,11 @@ class Remark(NamedTuple):
 
 def when(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}Z"
+
+
+def some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def remarks(allocation: Allocation) -> Iterator[Remark]:
@@ -41,17 +47,15 @@ def _findings(allocation: Allocation) -> Iterator[Remark]:
     if allocation.winner is None and allocation.advice.winner is not None:
         yield Remark(f"Advice: stop. {allocation.advice.winner} has won.")
     elif allocation.winner is None and allocation.advice.drop:
-        yield Remark(f"Advice: drop {', '.join(allocation.advice.drop)}.")
+        yield Remark(f"Advice: drop {some(allocation.advice.drop)}.")
 
 
 def _troubles(allocation: Allocation) -> Iterator[Remark]:
     checks, events = allocation.checks, allocation.events
     if checks.stalled_arms:
-        yield Remark(f"Stopped converting: {', '.join(checks.stalled_arms)}. See `disable` and `exclude`.")
+        yield Remark(f"Stopped converting: {some(checks.stalled_arms)}. See `disable` and `exclude`.")
     if checks.sample_ratio == "mismatch":
-        yield Remark(
-            f"The exposures of {', '.join(checks.mismatched_arms)} do not follow the published shares."
-        )
+        yield Remark(f"The exposures of {some(checks.mismatched_arms)} do not follow the published shares.")
     if (checks.wasted_traffic or 0) >= _WASTE_WORTH_A_WORD:
         remedy = f" `batch: {checks.suggested_batch}` would not waste it." if checks.suggested_batch else ""
         yield Remark(

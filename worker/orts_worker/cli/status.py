@@ -1,12 +1,13 @@
 """Allocations, for people and for programs."""
 
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from rich import box
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Column, Table
 from rich.text import Text
 
 from orts_worker.cli.remarks import remarks, when
@@ -17,6 +18,17 @@ _UNKNOWN = "-"
 _MOST_IN_FULL = 10
 _BAR = 12
 _PIPE_WIDTH = 160
+_NAME_WIDTH = 24
+_GAP = 2
+_DETAILS = {
+    "contrast": "contrast",
+    "sd": "contrast_sd",
+    "expected\nloss": "expected_loss",
+    "level /\ncontrast": "level_contrast_ratio",
+    "excess\nsd": "contrast_excess_sd",
+    "auto-\ncorr.": "autocorrelation",
+    "implied\ndecay": "implied_decay",
+}
 
 
 def print_allocations(allocations: Iterable[Allocation], as_json: bool) -> None:
@@ -24,64 +36,83 @@ def print_allocations(allocations: Iterable[Allocation], as_json: bool) -> None:
     if as_json:
         sys.stdout.buffer.write(msgspec.json.Encoder().encode_lines(allocations))
         return
-    console = Console(
-        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH
-    )
+    width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else _PIPE_WIDTH
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
     if len(allocations) > _MOST_IN_FULL:
         _print_overview(allocations)
         return
     for allocation in allocations:
         console.print(in_full(allocation))
-        if len(allocations) == 1:
-            console.print(_details(allocation))
+        for detail in _details(allocation) if len(allocations) == 1 else ():
+            console.print(Group("", detail))
         console.print()
+
+
+class _ByArm:
+    """Figures are never cut or wrapped. Where they leave the names too little room, `spare` columns go."""
+
+    def __init__(self, arms: list[Text], columns: dict[str, list[str]], spare: Sequence[str]) -> None:
+        self._arms, self._columns, self._spare = arms, columns, spare
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        widths = {
+            name: max(map(len, [*name.splitlines(), *cells])) + _GAP for name, cells in self._columns.items()
+        }
+        room = options.max_width - min(_NAME_WIDTH, max(arm.cell_len for arm in [Text("arm"), *self._arms]))
+        for name in self._spare:
+            if sum(widths.values()) > room:
+                widths.pop(name, None)
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        table.add_column("arm", overflow="fold")
+        for name in widths:
+            table.add_column(name, justify="right", no_wrap=True)
+        for index, arm in enumerate(self._arms):
+            table.add_row(arm, *(self._columns[name][index] for name in widths), style=arm.style)
+        yield table
 
 
 def in_full(allocation: Allocation, *, bars: bool = False) -> RenderableType:
     batches = allocation.batches
     heading = Text.assemble(
         (allocation.experiment, "bold"),
-        f"  {allocation.status}, {batches.fitted:,} batches fitted, {batches.skipped:,} skipped",
+        f"  {allocation.status}, {batches.fitted:,} batch{'' if batches.fitted == 1 else 'es'} fitted",
+        f", {batches.skipped:,} skipped" if batches.skipped else "",
         f", last {when(batches.last)}" if batches.last else "",
     )
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    table.add_column("arm", overflow="fold")
+    arms = {arm: allocation.arms.get(arm, ArmFigures()) for arm in {**allocation.shares, **allocation.arms}}
     rate = "adj. value" if allocation.reward == "value" else "adj. rate"
-    for name in ("share", "p_best", "exposures", "conv.", rate, "lift (95%)"):
-        table.add_column(name, justify="right", overflow="fold")
-    for arm in {**allocation.shares, **allocation.arms}:
-        figures, share = allocation.arms.get(arm, ArmFigures()), allocation.shares.get(arm, 0.0)
-        table.add_row(
-            Text(arm if figures.state == "live" else f"{arm} ({figures.state})"),
-            f"{'█' * round(share * _BAR):<{_BAR}} {share:6.1%}" if bars else f"{share:.1%}",
-            _UNKNOWN if figures.p_best is None else f"{figures.p_best:.1%}",
-            f"{figures.exposures:,}",
-            f"{figures.conversions:,}",
-            _rate(figures.adjusted_rate, allocation.reward),
-            "reference" if arm == allocation.reference else _lift(figures.lift),
-            style="bold" if arm == (allocation.winner or allocation.leader) else None,
-        )
+    columns = {
+        "share": [_share(allocation.shares.get(arm, 0.0), f.state, bars) for arm, f in arms.items()],
+        "p_best": [_UNKNOWN if f.p_best is None else f"{f.p_best:.1%}" for f in arms.values()],
+        "exposures": [f"{f.exposures:,}" for f in arms.values()],
+        "conv.": [f"{f.conversions:,}" for f in arms.values()],
+        rate: [_rate(f.adjusted_rate, allocation.reward) for f in arms.values()],
+        "lift (95%)": [
+            "reference" if arm == allocation.reference else _lift(f.lift) for arm, f in arms.items()
+        ],
+    }
+    names = [Text(arm, "bold" if arm == (allocation.winner or allocation.leader) else "") for arm in arms]
+    said = [Text(text, "yellow" if urgent else "") for text, urgent in remarks(allocation)]
     return Group(
-        heading, table, *(Text(text, "yellow" if urgent else "") for text, urgent in remarks(allocation))
+        heading, _ByArm(names, columns, ["conv.", "exposures", rate]), *(["", *said] if said else [])
     )
 
 
-def _details(allocation: Allocation) -> RenderableType:
-    drift = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    drift.add_column("arm", overflow="fold")
-    for name in ("contrast", "sd", "loss", "excess sd", "level/contrast", "autocorr.", "implied decay"):
-        drift.add_column(name, justify="right")
-    for arm, f in allocation.arms.items():
-        figures = (f.contrast, f.contrast_sd, f.expected_loss, f.contrast_excess_sd, f.level_contrast_ratio)
-        drift.add_row(Text(arm), *map(_number, (*figures, f.autocorrelation, f.implied_decay)))
+def _details(allocation: Allocation) -> Iterator[RenderableType]:
+    figures = {
+        name: [getattr(f, field) for f in allocation.arms.values()] for name, field in _DETAILS.items()
+    }
+    known = {name: list(map(_number, own)) for name, own in figures.items() if any(own)}
+    if allocation.batches.fitted and known:
+        yield _ByArm(list(map(Text, allocation.arms)), known, list(_DETAILS)[:2:-1])
     events = msgspec.structs.asdict(allocation.events)
-    tally = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in events.items() if count)
-    return Group(
-        *(("", drift) if allocation.batches.fitted else ()),
-        *(("", Text(f"Events: {tally}.")) if tally else ()),
-        "",
-        *(Text(f"{when(change.time)}  {change.what}", "dim") for change in allocation.history),
-    )
+    if tally := ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in events.items() if count):
+        yield Text(f"Events: {tally}.")
+    if allocation.history:
+        history = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, _GAP))
+        for change in allocation.history:
+            history.add_row(when(change.time), Text(change.what), style="dim")
+        yield history
 
 
 def _print_overview(allocations: list[Allocation]) -> None:
@@ -107,6 +138,12 @@ def _print_overview(allocations: list[Allocation]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def _share(share: float, state: str, bars: bool) -> str:
+    if state != "live":
+        return state
+    return f"{'█' * round(share * _BAR):<{_BAR}} {share:6.1%}" if bars else f"{share:.1%}"
+
+
 def _number(value: float | None) -> str:
     return _UNKNOWN if value is None else f"{value:.3g}"
 
@@ -118,4 +155,13 @@ def _rate(rate: float | None, reward: str) -> str:
 
 
 def _lift(lift: Interval | None) -> str:
-    return _UNKNOWN if lift is None else f"{lift.estimate:+.1%} ({lift.low:+.0%}, {lift.high:+.0%})"
+    if lift is None:
+        return _UNKNOWN
+    # Enough digits to tell the ends of a narrow interval apart.
+    digits = 1 if lift.high - lift.low < 0.1 else 0
+    low, high = (_percent(end, digits) for end in (lift.low, lift.high))
+    return f"{_percent(lift.estimate, 1)} ({low}, {high})"
+
+
+def _percent(change: float, digits: int) -> str:
+    return f"{change:+.{digits}%}" if change < 100 else ">+9999%"

@@ -62,8 +62,6 @@ def exclude(
     Example: orts-worker exclude checkout-button --from 2027-01-04T10:00 --to 2027-01-04T12:00 --arm green
     """
     exclusion = orders.Exclude(_time("--from", start), _time("--to", end), arm)
-    if exclusion.end <= exclusion.start:
-        raise InvalidInput("--to must come after --from")
     _order(settings, key, orders.Include(exclusion) if undo else exclusion)
 
 

@@ -8,7 +8,7 @@ from orts_worker.messages.outputs import ClosedBatch
 
 
 def carry_out(order: Order, experiment: Experiment, now: int) -> tuple[str, list[ClosedBatch]]:
-    """Return what was done, in words, and the batches that it closed. A refusal raises and changes nothing."""
+    """Return what was done, in words, and the batches it closed. A refusal raises and changes nothing."""
     steering, journal = experiment.state.steering, experiment.journal
     match order:
         case Close():
@@ -20,7 +20,7 @@ def carry_out(order: Order, experiment: Experiment, now: int) -> tuple[str, list
         case Reset(str(arm)):
             _check_arm(arm, experiment)
             experiment.state.muted[arm] = experiment.join.latest_exposure
-            steering.dropped = [other for other in steering.dropped if other != arm]
+            steering.restore([arm])
             journal.take(Forget(arm))
             experiment.preview()
             done = f"reset {arm}"
@@ -36,9 +36,9 @@ def carry_out(order: Order, experiment: Experiment, now: int) -> tuple[str, list
         case Exclude(arm=excluded):
             if excluded is not None and excluded not in experiment.state.retiring:
                 _check_arm(excluded, experiment)
-            journal.exclude(order)
+            refitted = journal.exclude(order)
             experiment.preview()
-            done = f"excluded {describe_exclusion(order)}"
+            done = f"excluded {describe_exclusion(order)} ({refitted:,} closed so far)"
         case Include(exclusion):
             journal.include(exclusion)
             experiment.preview()
@@ -68,9 +68,9 @@ def follow_advice(experiment: Experiment, now: int) -> None:
     if advice.winner is not None:
         steering.conclude(advice.winner)
         experiment.note(f"the stop rule concluded with the winner {advice.winner}", now)
-    elif advice.drop:
-        steering.dropped += advice.drop
-        experiment.note(f"the drop rule dropped {', '.join(advice.drop)}", now)
+    elif beaten := [arm for arm in advice.drop if arm not in steering.dropped]:
+        steering.dropped += beaten
+        experiment.note(f"the drop rule dropped {', '.join(beaten)}", now)
         experiment.sync_live(now)
 
 

@@ -21,8 +21,9 @@ from orts_worker.engine.steering import Steering
 from orts_worker.messages.changes import describe_changes
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import Counts
+from orts_worker.messages.limits import MAX_ARM_SLOTS
 from orts_worker.messages.outputs import Allocation, ArmCounts, ArmFigures, Change, ClosedBatch
-from orts_worker.messages.times import MILLISECOND, to_datetime
+from orts_worker.messages.times import to_datetime
 
 FITTED = "fitted"
 
@@ -81,15 +82,21 @@ class Experiment:
 
     def redefine(self, declaration: Declaration, now: int) -> None:
         old, new = self.definition, declaration.definition
-        self.state.declaration = declaration
-        removed = dict.fromkeys(old.arms, now) | self.state.retiring
+        state = self.state
+        state.declaration = declaration
+        self.note("; ".join(describe_changes(old, new)), now)
+        removed = state.retiring | dict.fromkeys(old.arms, now)
         declared = set(new.arms)
-        self.state.retiring = {arm: time for arm, time in removed.items() if arm not in declared}
+        state.retiring = {arm: time for arm, time in removed.items() if arm not in declared}
+        # Arms are folded out by event time, so they pile up if it stands still.
+        if (excess := len(declared) + len(state.retiring) - MAX_ARM_SLOTS) > 0:
+            self._fold_out(list(state.retiring)[:excess])
+            self.note(f"forgot {excess:,} removed arms early, to stay within {MAX_ARM_SLOTS:,}", now)
         self.join.redefine(new)
         self.journal.take(Redefine(new))
-        self.state.live = []
+        state.live = []
         self.sync_live(now)
-        self.note("; ".join(describe_changes(old, new)), now)
+        self.preview()
 
     def start_afresh(self) -> None:
         state = self.state
@@ -123,12 +130,11 @@ class Experiment:
         self._fold_out_arms(until)
 
     def cut(self, now: int) -> list[ClosedBatch]:
-        """Close every open batch. The cut is the present, unless the exposures are all from earlier periods."""
-        latest, schedule = self.join.latest_exposure, self.join.schedule
-        if latest < schedule.closed_until:
+        """Close every open batch."""
+        cut = self.join.cut_at(now)
+        if cut is None:
             return []
-        cut = max(now, latest + 1) if now < schedule.end_of(latest) else latest + 1
-        closed = list(self.close(-(-cut // MILLISECOND) * MILLISECOND))
+        closed = list(self.close(cut))
         self.preview()
         return closed
 
@@ -165,6 +171,8 @@ class Experiment:
         if live != state.live:
             state.live = live
             self.journal.take(SetLive(live))
+            if live[0] in state.steering.disabled:
+                self.note(f"{live[0]} gets the traffic though it is disabled, since every arm is", now)
         if state.steering.winner not in (None, *live):
             self.note(f"resumed, since the winner {state.steering.winner} may get no traffic", now)
             state.steering.winner = None
@@ -186,7 +194,8 @@ class Experiment:
             history=state.history,
         )
         self.journal.learner.describe(allocation)
-        for arm in {*definition.arms, *state.retiring}.difference(state.live):
+        live = set(state.live)
+        for arm in (arm for arm in (*definition.arms, *state.retiring) if arm not in live):
             figures = allocation.arms.setdefault(arm, ArmFigures())
             removed, disabled = arm in state.retiring, arm in steering.disabled
             figures.state = "removed" if removed else "disabled" if disabled else "dropped"
@@ -233,8 +242,16 @@ class Experiment:
         state.muted = {arm: until for arm, until in state.muted.items() if until >= closed_until}
         # A unit that was given the arm just before its removal may see it throughout its window.
         stragglers = definition.window_us + definition.spread_us
-        for arm, removed in list(state.retiring.items()):
-            if closed_until > removed + stragglers and self.join.release(arm):
-                del state.retiring[arm]
-                self.journal.take(Forget(arm))
-                self._settled = None
+        if due := [arm for arm, removed in state.retiring.items() if closed_until > removed + stragglers]:
+            held = self.join.in_open_batches()
+            self._fold_out([arm for arm in due if arm not in held])
+
+    def _fold_out(self, arms: list[str]) -> None:
+        if not arms:
+            return
+        state = self.state
+        self.join.release(arms)
+        state.steering.restore(arms)
+        for arm in arms:
+            del state.retiring[arm]
+            self.journal.take(Forget(arm))

@@ -25,7 +25,7 @@ class Inbox:
         self._links: list[Table] = []
 
     def add(self, chunk: Chunk, clock: Clock) -> list[tuple[str, Counts]]:
-        """Take a chunk's events, less those that the clock has seen. Return its new counts, with their topics."""
+        """Take the events that the clock has not seen. Return the new counts, with their topics."""
         counts = []
         for load in chunk.loads:
             seen = _seen_before(load.topic, chunk, clock)

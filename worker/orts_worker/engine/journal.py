@@ -91,14 +91,15 @@ class Journal:
 
     def screen(self, batch: Batch) -> Batch | None:
         """What the exclusions leave of a batch."""
-        arms = {e.arm for e in self._state.exclusions if e.start <= batch.start < e.end}
+        arms = {e.arm for e in self._state.exclusions if _covers(e, batch)}
         return None if None in arms else batch.without(arms)
 
-    def exclude(self, exclusion: Exclude) -> None:
+    def exclude(self, exclusion: Exclude) -> int:
+        """Return how many closed batches it covers."""
         self._check_reach(exclusion)
         if exclusion not in self._state.exclusions:
             self._state.exclusions.append(exclusion)
-            self._refit()
+        return self._refit(exclusion)
 
     def include(self, exclusion: Exclude) -> None:
         self._check_reach(exclusion)
@@ -106,7 +107,7 @@ class Journal:
             in_force = "; ".join(map(describe_exclusion, self._state.exclusions)) or "none"
             raise InvalidInput(f"there is no such exclusion to take back (in force: {in_force})")
         self._state.exclusions.remove(exclusion)
-        self._refit()
+        self._refit(exclusion)
 
     def _check_reach(self, exclusion: Exclude) -> None:
         if exclusion.start <= self._state.settled_until:
@@ -128,17 +129,22 @@ class Journal:
                 self.learner.restart_rules()
         return None
 
-    def _refit(self) -> None:
-        self.learner = Learner.load(self._chapters[0].opening)
+    def _refit(self, exclusion: Exclude) -> int:
+        """Take the steps again, from the first chapter that has a batch which the exclusion covers."""
+        covered = 0
         for chapter in self._chapters:
-            chapter.opening = self.learner.dump()
-            for page in chapter.pages:
-                self._replay(page)
-        self._replay(msgspec.msgpack.encode(self._state.page))
-
-    def _replay(self, page: bytes) -> None:
-        for step in _decode_page(page):
-            self._apply(step)
+            unturned = [msgspec.msgpack.encode(self._state.page)] if chapter is self._chapters[-1] else []
+            steps = _steps_of(chapter.pages + unturned)
+            here = sum(isinstance(step, Learn) and _covers(exclusion, step.batch) for step in steps)
+            if covered:
+                chapter.opening = self.learner.dump()
+            elif here:
+                self.learner = Learner.load(chapter.opening)
+                self.learner.preview([])
+            covered += here
+            for step in steps if covered else ():
+                self._apply(step)
+        return covered
 
     def _turn_page(self) -> None:
         state = self._state
@@ -147,11 +153,19 @@ class Journal:
         if len(self._chapters[-1].pages) == _PAGES_PER_CHAPTER:
             self._chapters.append(_Chapter(self.learner.dump()))
         if len(self._chapters) > _CHAPTERS:
-            steps = [step for page in self._chapters.pop(0).pages for step in _decode_page(page)]
+            steps = _steps_of(self._chapters.pop(0).pages)
             starts = [step.batch.start for step in steps if isinstance(step, Learn)]
             state.first_chapter += 1
             state.settled_until = max([state.settled_until, *starts])
             state.exclusions = [e for e in state.exclusions if e.end > state.settled_until]
+
+
+def _steps_of(pages: list[bytes]) -> list[Step]:
+    return [step for page in pages for step in _decode_page(page)]
+
+
+def _covers(exclusion: Exclude, batch: Batch) -> bool:
+    return exclusion.start <= batch.start < exclusion.end and exclusion.arm in (None, *batch.arms)
 
 
 def describe_exclusion(exclusion: Exclude) -> str:

@@ -1,8 +1,14 @@
 """What a person can tell a running experiment to do."""
 
+from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
+
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.times import from_datetime
+
+_LAST_TIME = from_datetime(datetime.max)
 
 
 class Close(Struct, tag=True):
@@ -22,6 +28,12 @@ class Exclude(Struct, frozen=True, tag=True):
     start: int
     end: int
     arm: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.end <= self.start:
+            raise InvalidInput("--to must come after --from")
+        if self.start < 0 or self.end > _LAST_TIME:
+            raise InvalidInput("--from and --to must lie in the years from 1970 to 9999")
 
 
 class Include(Struct, tag=True):

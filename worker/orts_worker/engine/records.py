@@ -7,11 +7,14 @@ from xxhash import xxh3_64_intdigest
 from orts_worker.batching.clock import Mark, Patience
 from orts_worker.engine.formats import open_versioned, versioned
 from orts_worker.engine.orders import Order
-from orts_worker.messages.definitions import Definition
+from orts_worker.messages.definitions import FIXED_FIELDS, Definition
 from orts_worker.messages.events import Counts
+from orts_worker.messages.times import DAY
 
 # In a chunk, an event's `row` is its partition above these bits and its offset in them.
 OFFSET_BITS = 47
+# Ingest accepts a removed arm for this much longer than a shard needs it, to allow for a backlog.
+_RETIRED_MARGIN = 7 * DAY
 
 
 class Declaration(Struct, frozen=True):
@@ -22,10 +25,27 @@ class Declaration(Struct, frozen=True):
     born: int
     # Removed arms whose stragglers still count, with the time of removal.
     retired: dict[str, int] = {}
+    # The aliases that those arms had.
+    retired_aliases: dict[str, str] = {}
+
+    def continues(self, earlier: "Declaration") -> bool:
+        """Whether what was learnt under `earlier` still means the same. After half an import it may not."""
+        old, new = earlier.definition, self.definition
+        return self.born == earlier.born and all(getattr(old, f) == getattr(new, f) for f in FIXED_FIELDS)
+
+    def changed_to(self, new: Definition, now: int) -> "Declaration":
+        old, declared = self.definition, set(new.arms)
+        needed_since = now - 2 * old.open_us - _RETIRED_MARGIN
+        removed = self.retired | dict.fromkeys(old.arms, now)
+        retired = {arm: time for arm, time in removed.items() if arm not in declared and time > needed_since}
+        aliases = {
+            alias: arm for alias, arm in (self.retired_aliases | old.aliases).items() if arm in retired
+        }
+        return Declaration(new, self.born, retired, aliases)
 
 
 class Define(Struct, tag=True):
-    """`revision` is the offset in the definitions topic. No declaration means that the experiment is removed."""
+    """`revision` is the offset in the definitions topic. With no declaration, the experiment is removed."""
 
     experiment: str
     revision: int

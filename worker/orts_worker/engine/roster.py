@@ -11,6 +11,7 @@ from orts_worker.batching.conversions import Conversions, meant_for
 from orts_worker.batching.join import Join
 from orts_worker.batching.links import Links
 from orts_worker.batching.parts import Parts, Stored, dump, under, within
+from orts_worker.batching.runs import SLACK
 from orts_worker.batching.schedule import NEVER
 from orts_worker.batching.table import Table
 from orts_worker.engine.experiment import Experiment, State
@@ -93,18 +94,23 @@ class Roster:
         if links := inbox.links():
             self._links.add(links, self._links_floor())
 
-    def expire(self) -> None:
-        """Let go of the conversions and links that no open batch needs."""
-        self._links.expire(self._links_floor())
-        for goal in list(self._goals):
-            self._changed_goals.add(goal)
-            if self._keys_by_goal[goal]:
-                self._goals[goal].expire(self._conversions_floor(goal))
-            else:
+    def expire(self, slack: float = SLACK) -> None:
+        """Let go of the conversions and links that no open batch needs.
+
+        No slack leaves none, so a newcomer that looks further back finds the same wherever merges fell.
+        """
+        if len(self._links):
+            self._links.expire(self._links_floor(), slack)
+        for goal, conversions in list(self._goals.items()):
+            if not self._keys_by_goal[goal]:
+                self._changed_goals.add(goal)
                 del self._goals[goal], self._keys_by_goal[goal]
+            elif len(conversions):
+                self._changed_goals.add(goal)
+                conversions.expire(self._conversions_floor(goal), slack)
 
     def take_changes(self) -> dict[str, Parts]:
-        """The parts of each folder that may have changed since the last call. None are left of a removed one."""
+        """The parts of each folder that may have changed since the last call. A removed one has none."""
         self.empty_inbox()
         folders = {_LINKS: self._links.parts()}
         for key in self.touched:

@@ -43,7 +43,8 @@ class Router:
             self._count_goal(old, -1)
         if declaration:
             definition = declaration.definition
-            arms = {arm: arm for arm in (*declaration.retired, *definition.arms)} | definition.aliases
+            names = {arm: arm for arm in (*declaration.retired, *definition.arms)}
+            arms = declaration.retired_aliases | names | definition.aliases
             self._routes[experiment] = _Route(declaration, shard_of(experiment, self._shards), arms)
             self._count_goal(self._routes[experiment], 1)
 
@@ -88,11 +89,11 @@ class Router:
             route = self._routes.get(experiment)
             if route is None:
                 undeclared.append(index)
-            elif cause := _misfit(experiment, route, "events", [arm]):
-                causes[index] = cause
-            else:
+            elif arm in route.arms and route.declaration.definition.input == "events":
                 labels[index] = experiment, route.arms[arm]
                 wanted.setdefault(route.shard, []).append(index)
+            elif cause := _misfit(experiment, route, "events", [arm]):
+                causes[index] = cause
         routed.undeclared += _count(rows, undeclared)
         if causes:
             refused = rows[np.isin(rows["label"], list(causes))]

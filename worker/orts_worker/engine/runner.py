@@ -44,8 +44,9 @@ class Runner:
 
     def declare(self, key: str, definition: Definition) -> None:
         old = self.shard.roster.experiments.get(key)
-        known = [*old.definition.arms, *old.state.retiring] if old else []
-        declaration = Declaration(definition, born=0, retired=dict.fromkeys(known, self._now))
+        declaration = (
+            old.state.declaration.changed_to(definition, self._now) if old else Declaration(definition, 0)
+        )
         self._revision += 1
         self._router.declare(key, declaration)
         self.shard.fold(Define(key, self._revision, declaration), self._now)
@@ -76,7 +77,9 @@ class Runner:
 
     def finish(self) -> None:
         """Close every open batch."""
+        self.shard.roster.empty_inbox()
         for experiment in list(self.shard.roster.joined()):
+            self._now = max(self._now, experiment.join.latest_exposure)
             self.command(experiment.key, Close())
 
     def _fold(self, loads: list[Load], end: int, progress: int | None) -> None:

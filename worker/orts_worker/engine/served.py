@@ -30,7 +30,8 @@ class Timeline:
     def record(self, now: int, shares: Shares, keep_from: int, most: int) -> None:
         encoded = msgspec.msgpack.encode(shares)
         if not self._entries or self._entries[-1][1] != encoded:
-            self._entries.append((now, encoded))
+            # An imported timeline may come from a clock that was ahead of ours.
+            self._entries.append((max(now, self._entries[-1][0]) if self._entries else now, encoded))
         if (stale := max(self._in_force_at(keep_from), len(self._entries) - most)) > 0:
             del self._entries[:stale]
             self._known_from = self._entries[0][0]

@@ -21,6 +21,7 @@ from orts_worker.messages.times import MILLISECOND, MINUTE, to_datetime
 
 # Large enough to spread the cost of each call to numpy, small enough to keep memory flat.
 _INBOX_ROWS = 200_000
+_INBOX_ROWS_PER_EXPERIMENT = 200
 _PREVIEW_INTERVAL_IN_CATCH_UP = MINUTE
 
 
@@ -59,7 +60,10 @@ class Shard:
 
     def __init__(self, folders: dict[str, Stored] | None = None, *, steers: bool = True) -> None:
         folders = folders or {}
-        self.head = msgspec.msgpack.decode(folders["shard"]["head"], type=Head) if folders else Head()
+        self.head = Head()
+        if folders:
+            self.head = msgspec.msgpack.decode(folders["shard"]["head"], type=Head)
+            self.head.revisions = msgspec.msgpack.decode(folders["shard"]["revisions"], type=dict[str, int])
         self.roster = Roster(folders, steers)
         self.outbox = Outbox()
         self._pieces = Assembly(folders.get("pieces", {}))
@@ -96,8 +100,10 @@ class Shard:
 
     def take_changes(self) -> dict[str, Parts]:
         self._pieces.expire(self.head.now)
-        own: dict[str, Parts] = {"shard": {"head": msgspec.msgpack.encode(self.head)}}
-        return own | {"pieces": self._pieces.parts()} | self.roster.take_changes()
+        # The revisions are most of the head, and seldom change.
+        parts = {"head": msgspec.structs.replace(self.head, revisions={}), "revisions": self.head.revisions}
+        own: Parts = {name: msgspec.msgpack.encode(part) for name, part in parts.items()}
+        return {"shard": own, "pieces": self._pieces.parts()} | self.roster.take_changes()
 
     def _define(self, record: Define) -> None:
         key, declaration, head = record.experiment, record.declaration, self.head
@@ -106,11 +112,12 @@ class Shard:
         head.revisions[key] = record.revision
         self._agenda = None
         self.roster.empty_inbox()
+        self.roster.expire(slack=0)
         experiment = self.roster.experiments.get(key)
         if declaration is None:
             self.roster.remove(key)
             self.roster.expire()
-        elif experiment is None or experiment.state.declaration.born != declaration.born:
+        elif experiment is None or not declaration.continues(experiment.state.declaration):
             experiment = self.roster.add(key, State(declaration), {})
             experiment.note("declared", head.now)
             if head.clock.time is not None and experiment.definition.input == "events":
@@ -128,7 +135,7 @@ class Shard:
         head.clock.observe(chunk.partitions, chunk.marks, chunk.time, chunk.patience)
         for topic, message in counts:
             self._take_counts(topic, message)
-        if roster.inbox.rows >= _INBOX_ROWS:
+        if roster.inbox.rows >= max(_INBOX_ROWS, _INBOX_ROWS_PER_EXPERIMENT * len(roster.experiments)):
             roster.empty_inbox()
         self._keep_agenda()
 
@@ -150,7 +157,7 @@ class Shard:
             self._announce(experiment, [closed] if closed else [])
 
     def _keep_agenda(self) -> None:
-        """Do what time has made due. Most chunks make nothing due, and must not cost a look at each experiment."""
+        """Do what time has made due. Most chunks make nothing due, and must not visit each experiment."""
         head, clock, experiments = self.head, self.head.clock, self.roster.experiments
         agenda = self._agenda = self._agenda or Agenda.of(self.roster)
         if clock.time is not None and clock.time >= agenda.close:
@@ -171,8 +178,11 @@ class Shard:
         self.roster.empty_inbox()
         for experiment in self.roster.joined():
             if experiment.join.schedule.next_due <= event_time:
+                retiring = len(experiment.state.retiring)
                 self._announce(experiment, experiment.close(experiment.join.schedule.due_until(event_time)))
                 self.roster.touched.add(experiment.key)
+                if len(experiment.state.retiring) < retiring:
+                    self._changed.add(experiment.key)
         self.roster.expire()
 
     def _announce(self, experiment: Experiment, closed: Iterable[ClosedBatch]) -> None:
@@ -207,6 +217,7 @@ class Shard:
         self._agenda = None
         self.roster.empty_inbox()
         if isinstance(action, Import):
+            self.roster.expire(slack=0)
             experiment, done = self.roster.restore(key, action.parts), "imported"
             state = experiment.state
             state.declaration = msgspec.structs.replace(state.declaration, born=action.born)

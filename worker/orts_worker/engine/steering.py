@@ -11,8 +11,9 @@ from orts_worker.messages.outputs import Status
 
 
 class Steering(Struct):
-    # These outlive an arm's removal, so that declaring it again does not switch it back on.
+    # This outlives an arm's removal, so that declaring it again does not switch it back on.
     disabled: list[str] = []
+    # By the drop rule.
     dropped: list[str] = []
     paused_at: dict[str, float] | None = None
     winner: str | None = None
@@ -40,14 +41,19 @@ class Steering(Struct):
         return {arm: learnt.get(arm, 0.0) for arm in definition.arms}
 
     def disable(self, arm: str, arms: Sequence[str]) -> None:
-        if all(other == arm or other in self.disabled for other in arms):
+        if arm not in self.disabled and set(arms) <= {arm, *self.disabled}:
             raise InvalidInput(f"{arm!r} is the last arm that is switched on; enable another first")
         if arm not in self.disabled:
             self.disabled.append(arm)
 
     def enable(self, arm: str) -> None:
         self.disabled = [other for other in self.disabled if other != arm]
-        self.dropped = [other for other in self.dropped if other != arm]
+        self.restore([arm])
+
+    def restore(self, arms: Sequence[str]) -> None:
+        """Undo the drop rule's verdict on these arms."""
+        restored = set(arms)
+        self.dropped = [arm for arm in self.dropped if arm not in restored]
 
     def conclude(self, winner: str) -> None:
         if winner in self.disabled:

@@ -1,13 +1,15 @@
 """Declaring, changing, removing, exporting and importing experiments.
 
-Each goes to the definitions topic, which ingest reads, and to the shard log. Ingest passes on whatever it finds in
-the former, so a command that dies between the two still takes effect.
+Each goes to the definitions topic, which ingest reads, and to the shard log. Ingest passes on whatever it
+finds in the former, so a command that dies between the two still takes effect.
 """
 
 import asyncio
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from orts_worker.engine.exports import Export, dump_export
 from orts_worker.engine.records import Command, Declaration, Define, Import, Record, Sync
@@ -15,12 +17,8 @@ from orts_worker.messages.changes import check_change, describe_changes
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.limits import MAX_ARM_SLOTS, MAX_EXPERIMENTS
-from orts_worker.messages.times import DAY
 from orts_worker.stream import wall
 from orts_worker.stream.control import Control
-
-# Ingest accepts a removed arm for this much longer than a shard needs it, to allow for a backlog.
-_RETIRED_MARGIN = 7 * DAY
 
 
 class Planned(NamedTuple):
@@ -31,8 +29,7 @@ class Planned(NamedTuple):
 
 async def plan(control: Control, definitions: Mapping[str, Definition]) -> dict[str, Planned]:
     """What `apply` would do. If any change is refused, this raises and none is made."""
-    if len(control.declared.keys() | definitions.keys()) > MAX_EXPERIMENTS:
-        raise InvalidInput(f"a deployment holds at most {MAX_EXPERIMENTS:,} experiments")
+    _check_room(control, definitions)
     now = wall.now()
     allocations = await control.allocations(control.declared.keys() & definitions.keys())
     planned = {}
@@ -49,7 +46,11 @@ async def plan(control: Control, definitions: Mapping[str, Definition]) -> dict[
             figures = allocations[key].arms if key in allocations else {}
             if all(arm in figures and figures[arm].state == "disabled" for arm in new.arms):
                 raise InvalidInput(f"{key}: every arm would be a disabled one; enable one first")
-            declaration = Declaration(new, old.born, _retired(key, old, new, now))
+            declaration = old.changed_to(new, now)
+            if len(declaration.retired) + len(new.arms) > MAX_ARM_SLOTS:
+                raise InvalidInput(
+                    f"{key}: its arms and those lately removed would be more than {MAX_ARM_SLOTS:,}"
+                )
             planned[key] = Planned(declaration, describe_changes(old.definition, new))
     return planned
 
@@ -75,11 +76,15 @@ async def declare(control: Control, declarations: Mapping[str, Declaration | Non
 
 
 async def export_experiment(control: Control, key: str) -> bytes:
+    """With a worker running, it holds all that was produced before the call."""
     declaration = control.declaration(key)
     number = control.shard_of(key)
-    await control.checkpoint(number)
+    if await control.stores[number].has_owner():
+        sync = Command(secrets.token_hex(16), key, Sync(), await control._event_ends())
+        await control.append([(number, sync)])
+        await control.reply(number, sync.id)
     roster = (await control.stored_shard(number)).roster
-    if key not in roster.experiments:
+    if key not in roster.experiments or not declaration.continues(roster.experiments[key].state.declaration):
         raise Failure(
             f"no worker has taken up {key!r} yet, so it has no state; start one with `orts-worker run`"
         )
@@ -87,23 +92,17 @@ async def export_experiment(control: Control, key: str) -> bytes:
 
 
 async def import_experiment(control: Control, export: Export) -> bool:
-    """The state goes first, or ingest would send events to a blank experiment that the state then replaced."""
+    """The state goes first, or it would replace a blank experiment to which ingest had sent events."""
     key = export.experiment
+    _check_room(control, [key])
     existing = control.declared.get(key)
     born = existing.born if existing else wall.now()
     revision = control.definitions.end - 1 if control.definitions else -1
     command = Command(secrets.token_hex(16), key, Import(revision, born, export.parts))
     await control.append([(control.shard_of(key), command)])
-    return await declare(
-        control, {key: Declaration(export.declaration.definition, born, export.declaration.retired)}
-    )
+    return await declare(control, {key: replace(export.declaration, born=born)})
 
 
-def _retired(key: str, old: Declaration, new: Definition, now: int) -> dict[str, int]:
-    needed_since = now - 2 * old.definition.open_us - _RETIRED_MARGIN
-    removed = old.retired | dict.fromkeys(old.definition.arms, now)
-    declared = set(new.arms)
-    retired = {arm: time for arm, time in removed.items() if arm not in declared and time > needed_since}
-    if len(retired) + len(declared) > MAX_ARM_SLOTS:
-        raise InvalidInput(f"{key}: its arms and those lately removed would be more than {MAX_ARM_SLOTS:,}")
-    return retired
+def _check_room(control: Control, keys: Iterable[str]) -> None:
+    if len(control.declared.keys() | keys) > MAX_EXPERIMENTS:
+        raise InvalidInput(f"a deployment holds at most {MAX_EXPERIMENTS:,} experiments")

@@ -1,0 +1,73 @@
+"""What `status` shows, at 80 columns."""
+
+import json
+
+import msgspec
+import pytest
+
+from orts_worker.cli.status import print_allocations
+from orts_worker.engine.orders import Switch
+from orts_worker.messages.outputs import Allocation, Change, Checks, EventCounts
+from tests.engine.rig import Rig
+from tests.plain import HOUR, T0, counts
+
+ARMS = ["control", "green-button-large", "[bold]blue[/] :smile:"]
+
+
+@pytest.fixture(scope="module")
+def allocation():
+    rig = Rig(now=T0 + 99 * HOUR)
+    rig.apply("[red]shop", arms=ARMS, input="counts")
+    for hour in range(5):
+        cells = {arm: (10**7, 10**5 * (hour + 1) + 10**4 * index) for index, arm in enumerate(ARMS)}
+        rig.send([counts("[red]shop", T0 + hour * HOUR, **cells)])
+    rig.command("[red]shop", Switch(ARMS[1], on=False))
+    return msgspec.convert(rig.allocation("[red]shop"), Allocation)
+
+
+@pytest.fixture
+def shown(capsys, monkeypatch):
+    def show(*allocations, as_json=False, columns=80):
+        monkeypatch.setenv("COLUMNS", str(columns))
+        print_allocations(allocations, as_json)
+        return capsys.readouterr().out
+
+    return show
+
+
+def test_each_arm_has_one_line_and_no_figure_is_cut(shown, allocation):
+    text = shown(allocation)
+    lines = text.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert "…" not in text
+    assert lines[0].startswith("[red]shop  running, 5 batches fitted")
+    for line, arm, share in zip(lines[3:6], ARMS, ["1.0%", "disabled", "99.0%"], strict=True):
+        assert line.removeprefix(arm).split()[0] == share
+    assert lines[5].endswith("+6.7% (+6.4%, +6.9%)")
+    assert "disabled green-button-large" in lines[-2]
+
+
+def test_a_wide_terminal_has_the_counts_too(shown, allocation):
+    assert "50,000,000  1,500,000" in shown(allocation, columns=120)
+
+
+def test_markup_in_the_history_stays_text(shown, allocation):
+    history = [Change(allocation.time, "added [link=x]y[/link]")]
+    assert "added [link=x]y[/link]" in shown(msgspec.structs.replace(allocation, history=history))
+
+
+def test_troubles_are_put_in_words_with_their_remedy(shown, allocation):
+    checks = Checks(stalled_arms=["control"], wasted_traffic=0.92, suggested_batch="1d")
+    events = EventCounts(exposures=100, repeated_exposures=95)
+    text = shown(msgspec.structs.replace(allocation, checks=checks, events=events), columns=200)
+    for words in ("Stopped converting: control", "92% of the traffic", "`batch: 1d`", "95% of the exposures"):
+        assert words in text
+
+
+def test_many_experiments_get_a_line_each(shown, allocation):
+    assert len(shown(*[allocation] * 30).splitlines()) == 31
+
+
+def test_json_is_one_message_a_line(shown, allocation):
+    lines = shown(allocation, allocation, as_json=True).splitlines()
+    assert [json.loads(line)["shares"] for line in lines] == [allocation.shares] * 2

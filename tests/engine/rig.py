@@ -1,0 +1,183 @@
+"""A deployment of one shard with no servers: the decoder, the router, the shard log and a store in a dict."""
+
+import json
+import math
+from collections import defaultdict
+
+import msgspec
+import numpy as np
+
+from orts_worker.batching.clock import Mark, Patience
+from orts_worker.engine.checkpoints import Checkpointer
+from orts_worker.engine.exports import Export, dump_export, load_export
+from orts_worker.engine.pieces import encode_in_pieces
+from orts_worker.engine.records import (
+    OFFSET_BITS,
+    Chunk,
+    Command,
+    Declaration,
+    Define,
+    Import,
+    decode_record,
+)
+from orts_worker.engine.router import Router
+from orts_worker.engine.shard import Outbox
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.formats import decoders_for
+from orts_worker.messages.times import DAY
+from tests.plain import T0
+
+_DECODER = decoders_for("native", ["events"], None)["events"]
+_LONG_AFTER = 2 * T0
+
+
+def definition(**fields):
+    return msgspec.convert({"arms": ["A", "B"], "goal": "buy"} | fields, Definition)
+
+
+def milliseconds(moment):
+    return round(moment.timestamp() * 1000)
+
+
+class Rig:
+    """Times are in milliseconds. `now` is the wall clock, which only the test moves."""
+
+    def __init__(self, partitions=None, now=T0):
+        self.now = now
+        self.partitions = partitions or {"events": 1}
+        self.log, self.stored, self.declared = [], {}, {}
+        self.audit, self.rejected, self.published = [], [], defaultdict(list)
+        self.checkpointer = Checkpointer({})
+        self._router = Router(shards=1)
+        self._records = defaultdict(list)
+        self._replies = []
+
+    @property
+    def shard(self):
+        return self.checkpointer.shard
+
+    def append(self, record):
+        for piece in encode_in_pieces(record, f"record{len(self.log)}"):
+            self.fold(piece, self.now)
+
+    def fold(self, data, time):
+        self.log.append((data, time))
+        self.shard.fold(decode_record(data), time * 1000)
+
+    def checkpoint(self):
+        """Store and publish, as a shard's owner does. Return the fields that were written."""
+        outbox, self.shard.outbox = self.shard.outbox, Outbox()
+        self.audit += outbox.batches
+        self.rejected += outbox.rejected
+        self._replies += outbox.replies
+        for key, allocation in self.shard.take_allocations().items():
+            self.published[key].append(json.loads(msgspec.json.encode(allocation)))
+        changes = self.checkpointer.take_changes(len(self.log))
+        self.stored = {name: data for name, data in (self.stored | changes).items() if data is not None}
+        return changes
+
+    def crash(self):
+        """Go back to the last checkpoint, and fold the rest of the log again."""
+        self.checkpointer = Checkpointer(self.stored)
+        for data, time in self.log[self.checkpointer.offset :]:
+            self.shard.fold(decode_record(data), time * 1000)
+
+    def restart(self):
+        self.checkpoint()
+        self.crash()
+
+    def apply(self, key, **fields):
+        old, new = self.declared.get(key), definition(**fields)
+        self.declare(key, old.changed_to(new, self.now * 1000) if old else Declaration(new, len(self.log)))
+
+    def declare(self, key, declaration):
+        self.declared[key] = declaration
+        self._router.declare(key, declaration)
+        self.append(Define(key, len(self.log), declaration))
+
+    def command(self, key, action):
+        self.append(Command("id", key, action))
+        self.checkpoint()
+        if (reply := self._replies.pop()).refused:
+            raise InvalidInput(reply.text)
+        return reply.text
+
+    def export(self, key):
+        self.checkpoint()
+        return dump_export(
+            Export(key, self.declared[key], Checkpointer(self.stored).shard.roster.export(key))
+        )
+
+    def import_(self, data, *, finish=True):
+        export, born = load_export(data, "the export"), len(self.log)
+        if existing := self.declared.get(export.experiment):
+            born = existing.born
+        self.command(export.experiment, Import(len(self.log) - 1, born, export.parts))
+        if finish:
+            self.declare(export.experiment, msgspec.structs.replace(export.declaration, born=born))
+
+    def send(self, messages, time=None):
+        """Deliver messages on the first partition, which then says that event time is `time`."""
+        source = next(iter(self.partitions)), 0
+        self.deliver({source: messages}, {source: time})
+
+    def advance(self, time):
+        """Bring the wall clock and every partition to `time`."""
+        self.now = max(self.now, time)
+        sources = [(topic, n) for topic, count in self.partitions.items() for n in range(count)]
+        self.deliver(dict.fromkeys(sources, ()), dict.fromkeys(sources, time))
+
+    def deliver(self, messages, progress, again=0):
+        """One chunk, by (topic, partition). Each partition first repeats its last `again` records."""
+        chunk = Chunk(self.now * 1000, Patience(DAY, DAY), self.partitions, [])
+        values, places = defaultdict(list), defaultdict(list)
+        for (topic, partition), new in messages.items():
+            records = self._records[topic, partition]
+            start = max(0, len(records) - again)
+            records += [json.dumps(message).encode() for message in new]
+            values[topic] += records[start:]
+            places[topic] += [partition << OFFSET_BITS | offset for offset in range(start, len(records))]
+            time = progress.get((topic, partition))
+            chunk.marks.append(Mark(topic, partition, start, len(records), progress=time and time * 1000))
+        for topic, own in values.items():
+            events = _DECODER.decode(own, np.full(len(own), _LONG_AFTER), _LONG_AFTER * 1000)
+            assert not events.rejections
+            routed = self._router.route(topic, events.placed(np.array(places[topic], np.int64).take))
+            chunk.loads += routed.loads.values()
+            self.rejected += routed.rejections
+        self.append(chunk)
+
+    def allocation(self, key):
+        self.checkpoint()
+        return self.published[key][-1]
+
+    def batches(self, key, fields=("exposures", "conversions")):
+        """{start: {arm: those fields}}. No batch may have closed twice."""
+        self.checkpoint()
+        own = [batch for batch in self.audit if batch.experiment == key]
+        assert len({batch.start for batch in own}) == len(own)
+        return {
+            milliseconds(batch.start): {
+                arm: tuple(getattr(cell, field) for field in fields) for arm, cell in batch.arms.items()
+            }
+            for batch in own
+        }
+
+
+def statistics(allocation):
+    """An allocation without what depends on when it was decided and published."""
+    return {k: v for k, v in allocation.items() if k not in ("version", "time", "history", "events")}
+
+
+def assert_valid(allocation, declared):
+    shares = allocation["shares"]
+    assert list(shares) == list(declared.arms)
+    assert math.isclose(math.fsum(shares.values()), 1, abs_tol=1e-9)
+    for arm, share in shares.items():
+        if allocation["winner"] is not None:
+            assert share == (arm == allocation["winner"])
+        elif allocation["arms"][arm]["state"] == "live":
+            assert declared.least_share - 1e-12 <= share <= 1
+        else:
+            assert share == 0
