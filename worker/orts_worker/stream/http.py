@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.flags import flagd_flags, growthbook_features
 from orts_worker.messages.outputs import Allocation
+from orts_worker.stream.metrics.scrape import Metrics
 from orts_worker.stream.published import Published
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.vitals import Vitals
@@ -19,12 +19,11 @@ from orts_worker.stream.vitals import Vitals
 
 @asynccontextmanager
 async def serve_http(
-    settings: Settings, vitals: Vitals, published: Published, registry: CollectorRegistry
+    settings: Settings, vitals: Vitals, published: Published, metrics: Metrics
 ) -> AsyncIterator[None]:
-    async def metrics(_: web.Request) -> web.Response:
-        return web.Response(
-            body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        )
+    async def scrape(_: web.Request) -> web.Response:
+        body = b"".join(await metrics.scrape())
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def healthy(_: web.Request) -> web.Response:
         return _verdict(f"the {loop} loop has stopped moving" for loop in vitals.stuck_loops())
@@ -53,11 +52,11 @@ async def serve_http(
     app = web.Application()
     app.add_routes(
         [
-            web.get("/metrics", metrics),
+            web.get("/metrics", scrape),
             web.get("/healthz", healthy),
             web.get("/readyz", ready),
             web.get("/experiments", every_experiment(list)),
-            web.get("/experiments/{key}", one_experiment),
+            web.get("/experiments/{key:.+}", one_experiment),
             web.get("/flags/flagd", every_experiment(flagd_flags)),
             web.get("/flags/growthbook", every_experiment(growthbook_features)),
         ]

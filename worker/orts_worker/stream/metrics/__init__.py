@@ -1,0 +1,1 @@
+"""Prometheus metrics. Each series comes from the one worker that owns its shard or partition."""

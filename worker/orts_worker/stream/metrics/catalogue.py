@@ -1,0 +1,113 @@
+"""Every metric. The docs, the dashboards and the alerts are checked against this list."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    labels: tuple[str, ...]
+    meaning: str
+
+
+METRICS: list[Metric] = []
+
+
+def _metric(name: str, labels: str, meaning: str, *, histogram: bool = False) -> Metric:
+    kind: Literal["counter", "gauge"] = "counter" if name.endswith("_total") else "gauge"
+    METRICS.append(Metric(f"orts_{name}", "histogram" if histogram else kind, tuple(labels.split()), meaning))
+    return METRICS[-1]
+
+
+def _experiment(name: str, meaning: str, labels: str = "") -> Metric:
+    return _metric(name, f"experiment {labels}", meaning)
+
+
+def _arm(name: str, meaning: str, labels: str = "") -> Metric:
+    return _experiment(name, meaning, f"arm {labels}")
+
+
+INFO = _experiment(
+    "experiment_info",
+    "Always 1. `escaped` is the name as it is written inside a PromQL string.",
+    "escaped status policy reward reference",
+)
+DECIDED_AT = _experiment("allocation_timestamp_seconds", "When the allocation was last decided.")
+PROVISIONAL = _experiment("allocation_provisional", "1 if open batches steer the shares.")
+FITTED = _experiment("batches_fitted_total", "Batches that closed and were fitted.")
+SKIPPED = _experiment("batches_skipped_total", "Batches that closed and were skipped.", "reason")
+LAST_BATCH = _experiment("last_batch_timestamp_seconds", "The start of the last closed batch.")
+OVERDUE = _experiment(
+    "batch_overdue_seconds",
+    "How far the newest events are past the time at which the oldest open batch should close.",
+)
+EXPOSURES = _experiment("exposures_total", "Exposures received, whether they counted or not.")
+DROPPED_EXPOSURES = _experiment(
+    "exposures_dropped_total", "Exposures that did not count: `repeated`, `late` or `unenrolled`.", "reason"
+)
+DROPPED_CONVERSIONS = _experiment(
+    "conversions_dropped_total", "Conversions that did not count: `late` or `no_exposure`.", "reason"
+)
+TWO_ARMS = _experiment("units_in_two_arms_total", "Units that were shown more than one arm.")
+LEVEL = _experiment("level", "The reference's log odds, or log mean value, as fitted to the last batch.")
+LEVEL_EXCESS_SD = _experiment("level_excess_sd", "How much the fitted level moves, beyond sampling noise.")
+DRIFTING = _experiment("drifting", "The drift verdict: 1 if the contrasts drift, 0 if they are steady.")
+INFERRED_DRIFT = _experiment("inferred_drift_sd", "With `decay: auto`, how far an effect moves in a batch.")
+GAIN = _experiment(
+    "gain", "Conversions, or value, gained over an even split: `estimate`, `low` and `high` (95%).", "bound"
+)
+MISMATCH = _experiment("sample_ratio_mismatch", "1 if the exposures do not follow the published shares.")
+WASTED = _experiment("wasted_traffic_ratio", "The part of the exposures in batches that taught nothing.")
+SUGGESTED_BATCH = _experiment("suggested_batch_seconds", "A batch length that would not waste traffic.")
+
+SHARE = _arm("allocation_share", "The arm's share of traffic.")
+ARM_EXPOSURES = _arm("arm_exposures", "Units in closed batches. `exclude` and `reset` lower it.")
+ARM_CONVERSIONS = _arm("arm_conversions", "Those of them that converted.")
+P_BEST = _arm("p_best", "The chance that the arm is the best.")
+EXPECTED_LOSS = _arm("expected_loss", "The expected cost of choosing the arm, in the unit of the contrast.")
+ADJUSTED_RATE = _arm("adjusted_rate", "Its conversion rate, or mean value, at a level common to all arms.")
+LIFT = _arm("lift", "Its relative lift over the reference: `estimate`, `low` and `high` (95%).", "bound")
+CONTRAST = _arm("contrast", "The posterior mean of its effect less the reference's.")
+CONTRAST_SD = _arm("contrast_sd", "The posterior sd of that.")
+BATCH_CONTRAST = _arm("batch_contrast", "The raw contrast in the last batch alone.")
+BATCH_CONTRAST_SD = _arm("batch_contrast_sd", "The sampling sd of that.")
+RAW_LEVEL_EXCESS_SD = _arm(
+    "arm_level_excess_sd", "How much the raw level moves beyond noise, in the batches that held the arm."
+)
+CONTRAST_EXCESS_SD = _arm("contrast_excess_sd", "How much the raw contrast moves beyond noise.")
+LEVEL_CONTRAST_RATIO = _arm("level_contrast_ratio", "The level's excess sd over the contrast's.")
+AUTOCORRELATION = _arm("contrast_autocorrelation", "Of the raw contrast, at a lag of one batch.")
+IMPLIED_DECAY = _arm("implied_decay", "The decay that the contrast's movement would call for.")
+STALLED = _arm("arm_stalled", "1 if the arm has stopped converting while the others go on.")
+MISMATCHED = _arm("arm_mismatched", "1 if the arm gets more or fewer exposures than its share.")
+ADVICE = _arm("advice", "1 if the rules give this advice for the arm: `drop` or `winner`.", "advice")
+
+CAUGHT_UP = _metric("shard_caught_up", "shard", "0 while a new owner folds the log to its end, then 1.")
+STATE_SIZE = _metric("shard_state_bytes", "shard", "The size of the shard's checkpoint in Redis.")
+EVENT_TIME_LAG = _metric("event_time_lag_seconds", "shard", "How far event time is behind the wall clock.")
+HELD = _metric(
+    "event_time_held_seconds",
+    "topic partition",
+    "How far event time is behind the fastest partition. The labels name the one that it waits for.",
+)
+TOPIC_RECORDS = _metric("topic_records_total", "topic", "The sum of the offsets reached in an event topic.")
+TOPIC_SILENCE = _metric(
+    "topic_silence_seconds", "topic", "How long an event topic has been silent while others delivered."
+)
+
+BUILD = _metric("build_info", "version", "Always 1.")
+WAITING = _metric("waiting", "", "1 while the worker waits for a server or for its assignment.")
+EVENTS = _metric(
+    "events_total",
+    "outcome",
+    "Records read: `accepted`, `rejected`, `undeclared` (no such experiment or goal) or `other` traffic.",
+)
+LAG = _metric("consumer_lag_records", "topic partition", "Records of an event partition yet to be read.")
+STEP_DURATION = _metric(
+    "step_duration_seconds",
+    "step",
+    "The time taken by a `checkpoint`, a `publish` or a `log_write` to the shard log.",
+    histogram=True,
+)
