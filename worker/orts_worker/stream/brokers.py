@@ -15,13 +15,14 @@ from orts_worker.stream.settings import Settings
 from orts_worker.stream.tls import connection_trouble
 
 _CONNECT_SECONDS = 10
+_BAD_TOKEN = "refused the token"
 _PROTOCOL = variable("kafka_security_protocol")
 
 
 async def working_broker(settings: Settings) -> str:
     """A broker's address, as the cluster gives it out. All later connections go to such addresses."""
     bootstrap, advertised = await _first_to_answer(settings, settings.kafka_brokers, "Kafka at")
-    if bootstrap in advertised or not advertised:
+    if bootstrap in advertised:
         return bootstrap
     return (await _first_to_answer(settings, advertised, f"Kafka at {bootstrap} sends clients on, but"))[0]
 
@@ -57,6 +58,9 @@ async def _greet(settings: Settings, address: str) -> tuple[str, list[str] | str
     finally:
         if connection:
             connection.close()
+    if not brokers:
+        # aiokafka takes the refusal of a token for a welcome, and the next request gets an empty answer.
+        return address, _BAD_TOKEN if settings.kafka_sasl_mechanism == "OAUTHBEARER" else "has no broker up"
     return address, [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for _, host, port, *_ in brokers]
 
 
@@ -68,9 +72,8 @@ def _trouble(error: Exception, settings: Settings, *, connected: bool) -> str:
         return f"does not offer {mechanism}; check {variable('kafka_sasl_mechanism')}"
     if isinstance(error, errors.IllegalSaslStateError):
         return f"has no SASL on this port; check {_PROTOCOL}"
-    # aiokafka takes the refusal of a token for a welcome, so the broker hangs up at the next request.
     if isinstance(error, errors.SaslAuthenticationFailed) or (connected and mechanism == "OAUTHBEARER"):
-        return "refused the token" if mechanism == "OAUTHBEARER" else "refused the user or the password"
+        return _BAD_TOKEN if mechanism == "OAUTHBEARER" else "refused the user or the password"
     if trouble := connection_trouble("kafka", error):
         return trouble
     if isinstance(error, TimeoutError):

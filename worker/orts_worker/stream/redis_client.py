@@ -27,6 +27,8 @@ REDIS_AWAY = (
 
 # Too few replicas, as just after a failover; a full disk; someone's slow script.
 _PASSING = ("NOREPLICAS", "MISCONF", "BUSY ")
+# Answers that redis-py itself turns into connection errors.
+_NOT_NOW = ("Redis is loading", "max number of clients")
 _SCRIPT_DENIED = re.compile("ACL failure in script|user executing the script")
 _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 30
@@ -135,12 +137,12 @@ def _pool(settings: Settings, stack: AsyncExitStack) -> ConnectionPool:
     if "path" in chosen:
         return ConnectionPool(**chosen)
     tls = tls_context("redis", settings.tls("redis")) if _uses_tls(settings) else None
+    chosen |= {"connection_class": _MasterConnection if settings.redis_sentinels else _Connection, "tls": tls}
     if not settings.redis_sentinel_master:
-        return ConnectionPool(**chosen | {"connection_class": _Connection, "tls": tls})
+        return ConnectionPool(**chosen)
     sentinels = _Sentinels(settings, tls)
     for client in sentinels.clients.values():
         stack.push_async_callback(client.aclose)
-    chosen |= {"connection_class": _MasterConnection, "tls": tls}
     return SentinelConnectionPool(settings.redis_sentinel_master, sentinels, **chosen)  # type: ignore[no-untyped-call]
 
 
@@ -162,6 +164,7 @@ def _failure(error: Exception, pool: ConnectionPool, settings: Settings) -> Fail
 def _trouble(error: Exception, settings: Settings) -> str:
     # An unknown command is answered with its arguments, which can be a password.
     said = str(error).partition(", with args")[0].rpartition("caused error: ")[2]
+    said = re.sub(" script: [0-9a-f]{40}.*", "", said)
     if isinstance(error, exceptions.AuthenticationError):
         return (
             "has no password, but one is set" if "without any" in said else "refused the user or the password"
@@ -169,11 +172,11 @@ def _trouble(error: Exception, settings: Settings) -> str:
     if isinstance(error, exceptions.NoPermissionError) or _SCRIPT_DENIED.search(said):
         if re.search(r"\bkeys?\b", said):
             return f"does not let this user use the keys {settings.name}:*"
-        return (
-            f"denies this user a command: {said.partition(' script: ')[0] if 'script: on' in said else said}"
-        )
-    if isinstance(error, exceptions.ResponseError) or said.startswith(_PASSING):
+        return f"denies this user a command: {said}"
+    if isinstance(error, exceptions.ResponseError) or said.startswith((*_PASSING, *_NOT_NOW)):
         return f"refused: {said}"
+    if isinstance(error, exceptions.InvalidResponse):
+        return "does not answer as Redis does; check the port, and whether the URL should be rediss://"
     if trouble := connection_trouble("redis", error):
         return trouble
     silent = isinstance(error, exceptions.TimeoutError | TimeoutError)
