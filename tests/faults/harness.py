@@ -95,6 +95,7 @@ class Run:
 
     def outcome(self):
         deployment = self.deployment
+        self.wait_until_current()
         deployment.advance(T0 + self.periods * BATCH + 2 * HOUR, TOPICS)
         outcome = {}
         for key in EXPERIMENTS:
@@ -291,7 +292,6 @@ def prove(folder, faults, seed):
                     flush=True,
                 )
                 getattr(injector, fault)()
-            disturbed.wait_until_current()
             outcome = disturbed.outcome()
             disturbed.check_allocations()
 

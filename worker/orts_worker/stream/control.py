@@ -133,10 +133,10 @@ class Control:
 
     async def event_topics(self) -> Sequence[str]:
         """Those that the workers read, which our own settings need not name."""
-        clocks = (await store.clock() for store in self.stores)
-        return await anext(
-            (clock.subscribed async for clock in clocks if clock.subscribed), self.settings.sources
-        )
+        for store in self.stores:
+            if subscribed := (await store.clock()).subscribed:
+                return subscribed
+        return self.settings.sources
 
     async def least_position(self, partition: TopicPartition) -> int | None:
         return await least_position(self.stores, *partition)

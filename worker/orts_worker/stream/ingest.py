@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
@@ -17,6 +16,7 @@ from orts_worker.engine.router import Router
 from orts_worker.messages.formats import decoders_for
 from orts_worker.messages.times import MILLISECOND, MINUTE, SECOND
 from orts_worker.stream import wall
+from orts_worker.stream.bulk_fetch import Columns, InBulk
 from orts_worker.stream.control import Control
 from orts_worker.stream.definitions import Definitions, open_definitions
 from orts_worker.stream.group import Member, join_group
@@ -28,7 +28,6 @@ from orts_worker.stream.shards import Shards
 from orts_worker.stream.sources import Source, far_ahead
 from orts_worker.stream.store import least_position
 from orts_worker.stream.vitals import Vitals
-from orts_worker.stream.whole_batches import whole_batches
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +77,7 @@ class Ingest:
                 settings.ingest_group,
                 settings.sources,
                 self._release,
-                value_deserializer=whole_batches,
+                value_deserializer=InBulk(any(decoder.needs_headers for decoder in self._decoders.values())),
                 fetch_max_bytes=_FETCH_BYTES,
                 max_partition_fetch_bytes=_PARTITION_FETCH_BYTES,
                 fetch_max_wait_ms=min(500, settings.idle // MILLISECOND // 4),
@@ -132,7 +131,7 @@ class Ingest:
         member.start(offsets)
 
     async def _forward(
-        self, member: Member, definitions: Definitions, fetched: Mapping[TopicPartition, list[Any]]
+        self, member: Member, definitions: Definitions, fetched: Mapping[TopicPartition, list[Columns]]
     ) -> dict[int, int]:
         """Write one chunk to every shard, and return the offsets. Nothing more is sent until all are there."""
         sources = self.sources
@@ -160,7 +159,7 @@ class Ingest:
         ]
         rejected: list[bytes] = []
         for topic in {partition.topic for partition in fetched}:
-            batches = {p.partition: fetched[p] for p in sorted(fetched) if p.topic == topic}
+            batches = {p.partition: fetched[p][0] for p in sorted(fetched) if p.topic == topic}
             reading = await self._vitals.patiently(
                 "decode events", partial(self._decode, topic, batches, now)
             )
@@ -178,7 +177,7 @@ class Ingest:
         await self._commit()
         return written
 
-    async def _decode(self, topic: str, batches: dict[int, list[Any]], now: int) -> Reading:
+    async def _decode(self, topic: str, batches: dict[int, Columns], now: int) -> Reading:
         return Reading(topic, batches, self._decoders[topic], self._router, now)
 
     async def _learn_definitions(self, definitions: Definitions) -> None:

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 from itertools import chain
-from operator import attrgetter
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,33 +15,32 @@ from orts_worker.messages.events import Events
 from orts_worker.messages.formats import Decoder
 from orts_worker.messages.outputs import Rejected
 from orts_worker.messages.times import MILLISECOND
+from orts_worker.stream.bulk_fetch import Columns
 from orts_worker.stream.sources import Source
 
 # Enough to see what is wrong. The topic, partition and offset lead to the rest.
 _REJECTED_BYTES = 2_000
 
-_value, _offset, _timestamp, _headers = map(attrgetter, ("value", "offset", "timestamp", "headers"))
-
 
 class Reading:
-    """`fetched` maps each partition's number, in order, to its record batches."""
+    """`fetched` maps each partition's number, in order, to its records."""
 
     def __init__(
-        self, topic: str, fetched: Mapping[int, list[Any]], decoder: Decoder, router: Router, now: int
+        self, topic: str, fetched: Mapping[int, Columns], decoder: Decoder, router: Router, now: int
     ) -> None:
         self._topic = topic
         self._router = router
         self._now = now
         self._partitions = list(fetched)
-        batches = [[batch.value for batch in partition] for partition in fetched.values()]
-        sizes = [sum(map(len, partition)) for partition in batches]
+        sizes = [len(columns.values) for columns in fetched.values()]
         self._starts = np.cumsum([0, *sizes])
-        records = list(chain.from_iterable(chain.from_iterable(batches)))
-        self._values = list(map(_value, records))
-        self._stamps = np.fromiter(map(_timestamp, records), np.int64, len(records))
-        offsets = np.fromiter(map(_offset, records), np.int64, len(records))
-        self._places = np.repeat(np.array(self._partitions) << OFFSET_BITS, sizes) | offsets
-        headers = list(map(_headers, records)) if decoder.needs_headers else None
+        self._values = list(chain.from_iterable(columns.values for columns in fetched.values()))
+        self._stamps = np.concatenate(
+            [np.array(columns.timestamps, np.int64) for columns in fetched.values()]
+        )
+        offsets = [np.arange(run.start, run.stop) for columns in fetched.values() for run in columns.offsets]
+        self._places = np.repeat(np.array(self._partitions) << OFFSET_BITS, sizes) | np.concatenate(offsets)
+        headers = list(chain.from_iterable(columns.headers for columns in fetched.values()))
         self._events = decoder.decode(self._values, self._stamps, now, headers, router.goals)
 
     def route(
