@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PEERS = .cache/peers
 
-.PHONY: help demo test lint format bench constraints
+.PHONY: help demo test lint format bench faults constraints
 
 help:
 	@echo "make demo         watch the worker steer simulated traffic"
@@ -13,6 +13,7 @@ help:
 	@echo "make lint         check style, types and imports"
 	@echo "make format       fix what ruff can"
 	@echo "make bench        race the worker against its peers (ARGS='--runs 1')"
+	@echo "make faults       inject 200 faults on real servers (ARGS='--seed 2')"
 	@echo "make constraints  pin the dependencies again, after a change to pyproject.toml"
 
 demo: $(VENV)/.demo
@@ -33,6 +34,9 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.dev $(PEERS)/.bench
 	$(BIN)/python -m benchmarks.throughput --peers-python $(PEERS)/bin/python $(ARGS)
+
+faults: $(VENV)/.dev
+	$(BIN)/python -m tests.faults.harness $(ARGS)
 
 # Pins that still fit are kept. ARGS=--upgrade moves them all.
 constraints: $(VENV)/.pip
