@@ -43,7 +43,7 @@ def test_each_arm_has_one_line_and_no_figure_is_cut(shown, allocation):
     assert lines[0].startswith("[red]shop  running, 5 batches fitted")
     for line, arm, share in zip(lines[3:6], ARMS, ["1.0%", "disabled", "99.0%"], strict=True):
         assert line.removeprefix(arm).split()[0] == share
-    assert lines[5].endswith("+6.7% (+6.4%, +6.9%)")
+    assert lines[5].endswith("+6.7% (+6.5%, +6.9%)")
     assert "disabled green-button-large" in lines[-2]
 
 

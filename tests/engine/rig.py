@@ -26,7 +26,7 @@ from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.formats import decoders_for
 from orts_worker.messages.times import DAY
-from tests.plain import T0
+from tests.plain import T0, conversion, exposure
 
 _DECODER = decoders_for("native", ["events"], None)["events"]
 _LONG_AFTER = 2 * T0
@@ -34,6 +34,15 @@ _LONG_AFTER = 2 * T0
 
 def definition(**fields):
     return msgspec.convert({"arms": ["A", "B"], "goal": "buy"} | fields, Definition)
+
+
+def visitors(key, time, **arms):
+    """Each arm's (units, buyers), all at one time."""
+    events = []
+    for arm, (units, buyers) in arms.items():
+        events += [exposure(key, arm, f"{arm}{time}-{n}", time) for n in range(units)]
+        events += [conversion("buy", f"{arm}{time}-{n}", time + 1) for n in range(buyers)]
+    return events
 
 
 def milliseconds(moment):

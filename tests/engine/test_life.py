@@ -6,9 +6,10 @@ import pytest
 
 from orts_worker.engine import experiment, journal
 from orts_worker.engine.orders import Close, Conclude, Exclude, Include, Reset, Steer, Switch
+from orts_worker.engine.records import Command
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.times import to_datetime
-from tests.engine.rig import Rig, statistics
+from tests.engine.rig import Rig, statistics, visitors
 from tests.plain import HOUR, MINUTE, T0, conversion, counts, exposure, link, plain_join, untidy_stream
 
 ARMS = ["A", "B", "C"]
@@ -31,14 +32,6 @@ def fitted(messages, **fields):
 
 def hours(start, end, arm=None):
     return Exclude((T0 + start * HOUR) * 1000, (T0 + end * HOUR) * 1000, arm)
-
-
-def visitors(time, **arms):
-    for arm, (units, buyers) in arms.items():
-        for n in range(units):
-            yield exposure("x", arm, f"{arm}{time}-{n}", time)
-            if n < buyers:
-                yield conversion("buy", f"{arm}{time}-{n}", time + 1)
 
 
 def shares(rig):
@@ -85,12 +78,29 @@ def test_after_close_a_new_batch_starts_at_the_cut(rig):
     assert rig.batches("x") == {T0: {"A": (1, 0)}, T0 + 20 * MINUTE: {"B": (1, 0)}}
 
 
+def test_behind_a_backlog_close_waits_and_cuts_where_it_was_called(rig):
+    rig.now = T0 + 20 * MINUTE
+    rig.append(Command("id", "x", Close(), after=[("events", 0, 2)]))
+    rig.send([exposure("x", "A", "u", T0)])
+    rig.restart()
+    rig.now = T0 + 40 * MINUTE
+    rig.send([exposure("x", "A", "v", T0), exposure("x", "B", "w", T0 + 25 * MINUTE)])
+    rig.send([exposure("x", "B", "y", T0 + 21 * MINUTE)], T0 + 9 * HOUR)
+    assert rig.batches("x") == {T0: {"A": (2, 0)}, T0 + 20 * MINUTE: {"B": (2, 0)}}
+
+
+def test_late_exposures_are_reported_even_if_there_are_no_others(rig):
+    rig.advance(T0 + 9 * HOUR)
+    rig.send(visitors("x", T0, A=(5, 0)), T0 + 10 * HOUR)
+    assert rig.allocation("x")["events"]["late_exposures"] == 5
+
+
 def test_one_fast_clock_does_not_move_the_cut(rig):
     rig.now = T0 + 20 * MINUTE
-    rig.send([*visitors(T0, A=(20, 2)), exposure("x", "B", "fast", T0 + 70 * MINUTE)])
+    rig.send([*visitors("x", T0, A=(20, 2)), exposure("x", "B", "fast", T0 + 70 * MINUTE)])
     rig.command("x", Close())
     assert rig.command("x", Close()) == "closed 0 open batches"
-    rig.send(list(visitors(T0 + 30 * MINUTE, B=(5, 1))))
+    rig.send(visitors("x", T0 + 30 * MINUTE, B=(5, 1)))
     rig.advance(T0 + 9 * HOUR)
     assert list(rig.batches("x").values()) == [{"A": (20, 2)}, {"B": (5, 1)}, {"B": (1, 0)}]
 
@@ -139,7 +149,7 @@ def test_history_follows_an_arms_name_and_a_new_reference_is_a_shift(learnt):
 
 @pytest.mark.parametrize("checkpoints", [True, False])
 def test_reordering_arms_does_not_revive_an_exposure_that_lost_a_tie(rig, checkpoints):
-    rig.send([*visitors(T0, C=(900, 0)), exposure("x", "B", "u", T0)])
+    rig.send([*visitors("x", T0, C=(900, 0)), exposure("x", "B", "u", T0)])
     if checkpoints:
         rig.checkpoint()
     rig.send([exposure("x", "A", "u", T0)])
@@ -150,9 +160,9 @@ def test_reordering_arms_does_not_revive_an_exposure_that_lost_a_tie(rig, checkp
 
 def test_the_oldest_removed_arms_go_early_when_the_slots_run_out(rig, monkeypatch):
     monkeypatch.setattr(experiment, "MAX_ARM_SLOTS", 4)
-    rig.send(list(visitors(T0, A=(1, 1), B=(2, 1), C=(3, 1))))
+    rig.send(visitors("x", T0, A=(1, 1), B=(2, 1), C=(3, 1)))
     rig.apply("x", **QUICK | {"arms": ["D", "E"]})
-    rig.send(list(visitors(T0, D=(4, 1), E=(5, 1))), T0 + 9 * HOUR)
+    rig.send(visitors("x", T0, D=(4, 1), E=(5, 1)), T0 + 9 * HOUR)
     assert rig.batches("x") == {T0: {"B": (2, 1), "C": (3, 1), "D": (4, 1), "E": (5, 1)}}
 
 
@@ -162,7 +172,7 @@ def test_arms_replaced_daily_leave_the_state_flat(short_journal):
         arms = [f"{day:02}-{n}" for n in range(6)]
         rig.apply("x", arms=arms, batch="6h", window="6h", remember="2d", rules={"act": True, "hold": 1})
         for time in range(T0 + day * 24 * HOUR, T0 + (day + 1) * 24 * HOUR, 6 * HOUR):
-            rig.send(list(visitors(time, **dict.fromkeys(arms, (10, 2)))))
+            rig.send(visitors("x", time, **dict.fromkeys(arms, (10, 2))))
             rig.advance(time + 6 * HOUR)
         rig.checkpoint()
         sizes.append(rig.checkpointer.size)
@@ -248,7 +258,7 @@ def test_exclude_equals_a_run_without_those_batches_and_can_be_taken_back(short_
 def test_exclude_holds_for_open_batches_at_once():
     rig = Rig()
     rig.apply("x", warmup=0)
-    rig.send(list(visitors(T0, A=(200, 30), B=(200, 0))))
+    rig.send(visitors("x", T0, A=(200, 30), B=(200, 0)))
     rig.advance(T0 + HOUR)
     assert shares(rig)["B"] == 0.01
     rig.command("x", hours(0, 1))
@@ -269,7 +279,9 @@ def test_exclusions_that_cannot_be_made_are_refused(short_journal):
 
 
 def test_reset_forgets_what_was_learnt_and_who_was_counted(rig):
-    rig.send([*visitors(T0, A=(50, 5), B=(50, 20)), exposure("x", "A", "open", T0 + HOUR)], T0 + 2 * HOUR)
+    rig.send(
+        [*visitors("x", T0, A=(50, 5), B=(50, 20)), exposure("x", "A", "open", T0 + HOUR)], T0 + 2 * HOUR
+    )
     rig.command("x", Reset())
     assert rig.allocation("x")["batches"]["fitted"] == 0
     rig.send([exposure("x", "C", f"A{T0}-0", T0 + HOUR)], T0 + 9 * HOUR)
@@ -278,9 +290,9 @@ def test_reset_forgets_what_was_learnt_and_who_was_counted(rig):
 
 def test_reset_of_an_arm_forgets_its_open_batches_too_and_spares_the_others(rig):
     for hour in range(3):
-        rig.send(list(visitors(T0 + hour * HOUR, A=(50, 5), B=(50, 9), C=(50, 0))), T0 + (hour + 1) * HOUR)
+        rig.send(visitors("x", T0 + hour * HOUR, A=(50, 5), B=(50, 9), C=(50, 0)), T0 + (hour + 1) * HOUR)
     rig.command("x", Reset("C"))
-    rig.send(list(visitors(T0 + 3 * HOUR, A=(50, 5), C=(7, 1))), T0 + 9 * HOUR)
+    rig.send(visitors("x", T0 + 3 * HOUR, A=(50, 5), C=(7, 1)), T0 + 9 * HOUR)
     assert {arm: f["exposures"] for arm, f in rig.allocation("x")["arms"].items()} == {
         "A": 200,
         "B": 150,
@@ -337,7 +349,7 @@ def test_an_import_goes_on_exactly_as_the_original(reread):
 def test_a_checkpoint_writes_what_changed_even_after_a_restart(rig):
     for number in range(300):
         rig.apply(f"other-{number}")
-    rig.send(list(visitors(T0, A=(20_000, 2_000))))
+    rig.send(visitors("x", T0, A=(20_000, 2_000)))
     rig.restart()
     rig.send([exposure("x", "A", "one more", T0)])
     assert sum(map(len, filter(None, rig.checkpoint().values()))) < 1_000

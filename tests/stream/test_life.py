@@ -170,4 +170,4 @@ def test_the_asos_counts_give_the_published_totals_and_ratios(deployment):
     assert sum(arm["conversions"] for own in figures.values() for arm in own.values()) == 133_944_303
     for row in csv.DictReader((ASOS / "ratio_per_series.csv").read_text().splitlines()):
         ratio = figures[row["experiment"]][row["arm"]]["level_contrast_ratio"]
-        assert ratio == pytest.approx(float(row["R"]), rel=1e-3), row
+        assert ratio == (None if row["R"] == "inf" else pytest.approx(float(row["R"]), rel=1e-3)), row

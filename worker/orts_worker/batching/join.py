@@ -129,21 +129,21 @@ class Join:
             self._enrolment.expire()
         return closed
 
-    def cut_at(self, now: int) -> int | None:
-        """Where to end the open batches: at the present, unless the exposures are all from earlier periods.
+    def cut_at(self, called: int, now: int) -> int | None:
+        """Where to end the open batches: when that was called for, unless all are from earlier periods.
 
-        A few that are dated in the future stay open. A cut after them would make all others late.
+        A few exposures dated in the future stay open. A cut after them would make all others late.
         """
         rows = self._enrolment.contenders()
         if not rows:
             return None
         times = rows["time"]
         if (times > now).sum() <= _STRAYS * (len(rows) + len(self._enrolment)):
-            times = times[times <= now]
+            times = times[times <= called]
         if not len(times):
             return None
         latest = int(times.max())
-        cut = max(now, latest + 1) if now < self.schedule.end_of(latest) else latest + 1
+        cut = max(called, latest + 1) if called < self.schedule.end_of(latest) else latest + 1
         return -(-cut // MILLISECOND) * MILLISECOND
 
     def in_open_batches(self) -> set[str]:

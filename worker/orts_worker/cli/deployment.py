@@ -67,6 +67,7 @@ def status(
 
     Example: orts-worker status checkout-button
     """
+    from orts_worker.cli.remarks import some
     from orts_worker.cli.status import print_allocations
 
     async def work(control: "Control") -> None:
@@ -78,7 +79,7 @@ def status(
         if not keys:
             tell(f"{settings.name} has no experiments yet. Declare some: orts-worker apply FILE")
         elif waiting := [key for key in keys if key not in allocations]:
-            tell(f"Declared, but no worker has taken it up yet: {', '.join(waiting[:20])}")
+            tell(f"Declared, but no worker has taken it up yet: {some(waiting)}")
         elif not all([await control.stores[shard].has_owner() for shard in set(map(control.shard_of, keys))]):
             tell("No worker is running, so these are the last figures that one published.")
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from textwrap import shorten
 from typing import NamedTuple
 
 from orts_worker.messages.outputs import Allocation
 
 _WASTE_WORTH_A_WORD = 0.1
 _MOSTLY = 0.5
-_NAMES_SHOWN = 8
+_LONGEST_LIST = 240
 _LATE_WORTH_A_WORD = 0.01
 
 
@@ -22,8 +23,7 @@ def when(moment: datetime) -> str:
 
 
 def some(names: list[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+    return shorten(", ".join(names), _LONGEST_LIST, placeholder=" and more")
 
 
 def remarks(allocation: Allocation) -> Iterator[Remark]:

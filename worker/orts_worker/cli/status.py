@@ -102,7 +102,7 @@ def _details(allocation: Allocation) -> Iterator[RenderableType]:
     figures = {
         name: [getattr(f, field) for f in allocation.arms.values()] for name, field in _DETAILS.items()
     }
-    known = {name: list(map(_number, own)) for name, own in figures.items() if any(own)}
+    known = {name: list(map(_number, own)) for name, own in figures.items() if set(own) != {None}}
     if allocation.batches.fitted and known:
         yield _ByArm(list(map(Text, allocation.arms)), known, list(_DETAILS)[:2:-1])
     events = msgspec.structs.asdict(allocation.events)

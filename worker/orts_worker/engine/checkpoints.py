@@ -7,7 +7,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from orts_worker.batching.parts import Part, Stored, dump
-from orts_worker.engine.formats import open_versioned, versioned
+from orts_worker.engine.formats import decode_versioned, versioned
 from orts_worker.engine.shard import Shard
 from orts_worker.messages.errors import Failure
 
@@ -22,7 +22,7 @@ class Seal(Struct):
 
 
 def read_seal(data: bytes) -> Seal:
-    return msgspec.msgpack.decode(open_versioned(data, "the stored state"), type=Seal)
+    return decode_versioned(msgspec.msgpack.Decoder(Seal), data, "the stored state")
 
 
 class Checkpointer:

@@ -7,12 +7,12 @@ from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.outputs import ClosedBatch
 
 
-def carry_out(order: Order, experiment: Experiment, now: int) -> tuple[str, list[ClosedBatch]]:
+def carry_out(order: Order, experiment: Experiment, called: int, now: int) -> tuple[str, list[ClosedBatch]]:
     """Return what was done, in words, and the batches it closed. A refusal raises and changes nothing."""
     steering, journal = experiment.state.steering, experiment.journal
     match order:
         case Close():
-            closed = experiment.cut(now)
+            closed = experiment.cut(called, now)
             return f"closed {len(closed)} open batch{'' if len(closed) == 1 else 'es'}", closed
         case Reset(None):
             experiment.start_afresh()

@@ -45,6 +45,8 @@ class State(Struct):
     last_start: int = 0
     previewed_until: int = 0
     previewing: bool = False
+    # Late exposures as of the last decision. More are news, even if no batch has closed.
+    late: int = 0
     version: int = 0
     decided_at: int = 0
     shares: dict[str, float] = {}
@@ -73,6 +75,10 @@ class Experiment:
     def next_transition(self) -> int:
         """When the status changes of itself."""
         return min([time for time in self.definition.enrolment_us if time > self.state.decided_at] or [NEVER])
+
+    @property
+    def late(self) -> int:
+        return self.join.counts.late_exposures
 
     def parts(self) -> Parts:
         return under("join", self.join.parts()) | self._settled_parts()
@@ -129,9 +135,9 @@ class Experiment:
             yield self._learn(start, Batch(start, tallies, served), arms, served)
         self._fold_out_arms(until)
 
-    def cut(self, now: int) -> list[ClosedBatch]:
+    def cut(self, called: int, now: int) -> list[ClosedBatch]:
         """Close every open batch."""
-        cut = self.join.cut_at(now)
+        cut = self.join.cut_at(called, now)
         if cut is None:
             return []
         closed = list(self.close(cut))
@@ -157,7 +163,7 @@ class Experiment:
         """Settle the shares after a change."""
         state, definition = self.state, self.definition
         self.sync_live(now)
-        state.version, state.decided_at = version, now
+        state.version, state.decided_at, state.late = version, now, self.late
         state.shares = state.steering.shares(definition, self.journal.learner.shares())
         if self._steers:
             keep_from = max(self.join.schedule.closed_until, state.last_start) - definition.spread_us

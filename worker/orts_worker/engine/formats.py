@@ -1,9 +1,15 @@
 """The version that marks everything we store: checkpoints, the shard log, definitions and exports."""
 
+from typing import TypeVar
+
+import msgspec
+
 from orts_worker.messages.errors import Failure
 
 FORMAT = 1
 _MAGIC = b"orts"
+
+_T = TypeVar("_T")
 
 
 def versioned(data: bytes) -> bytes:
@@ -19,3 +25,10 @@ def open_versioned(data: bytes, what: str) -> memoryview:
             f"{what} has format {version}, and this release reads up to {FORMAT}; upgrade orts-worker"
         )
     return memoryview(data)[header:]
+
+
+def decode_versioned(decoder: "msgspec.msgpack.Decoder[_T]", data: bytes, what: str) -> _T:
+    try:
+        return decoder.decode(open_versioned(data, what))
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Failure(f"{what} is damaged ({error})") from None

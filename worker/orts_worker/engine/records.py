@@ -5,7 +5,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from orts_worker.batching.clock import Mark, Patience
-from orts_worker.engine.formats import open_versioned, versioned
+from orts_worker.engine.formats import decode_versioned, versioned
 from orts_worker.engine.orders import Order
 from orts_worker.messages.definitions import FIXED_FIELDS, Definition
 from orts_worker.messages.events import Counts
@@ -94,6 +94,8 @@ class Command(Struct, tag=True):
     experiment: str
     action: Action
     after: list[tuple[str, int, int]] = []
+    # When it entered the log, which the shard notes. Behind a backlog that is long before it is obeyed.
+    called: int = 0
 
 
 class Reposition(Struct, tag=True):
@@ -114,7 +116,7 @@ class Piece(Struct, tag=True):
 
 Record = Define | Chunk | Command | Reposition | Piece
 
-_decode_record = msgspec.msgpack.Decoder(Record).decode
+_DECODER = msgspec.msgpack.Decoder(Record)
 
 
 def shard_of(experiment: str, shards: int) -> int:
@@ -126,5 +128,5 @@ def encode_record(record: Record) -> bytes:
 
 
 def decode_record(data: bytes) -> Record:
-    record: Record = _decode_record(open_versioned(data, "a record of the shard log"))
+    record: Record = decode_versioned(_DECODER, data, "a record of the shard log")
     return record

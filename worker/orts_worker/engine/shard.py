@@ -80,7 +80,7 @@ class Shard:
             case Define():
                 self._define(record)
             case Command():
-                head.waiting.append(record)
+                head.waiting.append(msgspec.structs.replace(record, called=head.now))
             case Reposition():
                 head.clock.reposition(record.topic, record.offsets)
             case Chunk():
@@ -197,7 +197,7 @@ class Shard:
             until = finished_until(experiment.definition.batch_us, self.head.clock)
             if until > experiment.state.previewed_until:
                 self.roster.touched.add(experiment.key)
-                if experiment.preview(until):
+                if experiment.preview(until) or experiment.late != experiment.state.late:
                     self._changed.add(experiment.key)
 
     def _has_seen(self, offsets: list[tuple[str, int, int]]) -> bool:
@@ -225,7 +225,7 @@ class Shard:
             head.version = max(head.version, state.version)
         elif key in self.roster.experiments:
             experiment = self.roster.experiments[key]
-            done, closed = carry_out(action, experiment, head.now)
+            done, closed = carry_out(action, experiment, command.called, head.now)
             self._announce(experiment, closed)
         else:
             raise InvalidInput(f"there is no experiment {key!r}")
