@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from orts_worker.messages.errors import Failure
-from orts_worker.messages.times import SECOND
+from orts_worker.messages.times import MINUTE, SECOND
 
 _LEAST_REPORT_AGE = 2 * SECOND
+_LONGEST_LAG_BEHIND_FRONT = 5 * MINUTE
 
 
 class Patience(Struct, frozen=True, array_like=True):
@@ -30,6 +31,16 @@ class Mark(Struct, frozen=True, array_like=True):
     # When the broker last said that there was no more to read.
     drained_at: int | None = None
     behind: bool = False
+
+
+class Periods(Struct, frozen=True, array_like=True):
+    """The end of the last whole period: by the fastest partition, which no silence holds back, and by all."""
+
+    over: int = 0
+    read: int = 0
+
+    def exceed(self, other: "Periods") -> bool:
+        return self.over > other.over or self.read > other.read
 
 
 class Source(Struct):
@@ -65,6 +76,11 @@ class Clock(Struct):
     @property
     def catching_up(self) -> bool:
         return any(source.behind for topic in self.subscribed for source in self.topics[topic].sources)
+
+    def periods(self, length: int) -> Periods:
+        time = self.time or 0
+        ahead = max(time, (self.front or 0) - min(length // 2, _LONGEST_LAG_BEHIND_FRONT))
+        return Periods(ahead // length * length, time // length * length)
 
     def position(self, topic: str, partition: int) -> int:
         """The offset below which every record of the partition has been seen."""

@@ -63,5 +63,18 @@ class Links:
 
 
 def _latest(rows: Table) -> Table:
-    rows = rows.take(np.lexsort((-rows["time"], rows["other"], rows["unit"])))
-    return rows.where(first_of_each(rows["unit"], rows["other"]))
+    """One row for each pair, with its latest time, sorted by unit."""
+    order = rows["unit"].argsort()
+    units, others = rows["unit"][order], rows["other"][order]
+    # Sorting by two keys is slow, and needed only for the few ids that have several others.
+    first = first_of_each(units)
+    group = first.cumsum()
+    several = np.zeros(len(units) + 1, np.bool_)
+    several[group[first_of_each(others) & ~first]] = True
+    (tangled,) = several[group].nonzero()
+    order[tangled] = order[tangled[np.lexsort((others[tangled], units[tangled]))]]
+    others = rows["other"][order]
+    (starts,) = first_of_each(units, others).nonzero()
+    return Table(
+        unit=units[starts], other=others[starts], time=np.maximum.reduceat(rows["time"][order], starts)
+    )

@@ -93,9 +93,8 @@ def in_full(allocation: Allocation, *, bars: bool = False) -> RenderableType:
     }
     names = [Text(arm, "bold" if arm == (allocation.winner or allocation.leader) else "") for arm in arms]
     said = [Text(text, "yellow" if urgent else "") for text, urgent in remarks(allocation)]
-    return Group(
-        heading, _ByArm(names, columns, ["conv.", "exposures", rate]), *(["", *said] if said else [])
-    )
+    table = _ByArm(names, columns, spare=["conv.", "exposures", rate])
+    return Group(heading, table, *([Text(), *said] if said else []))
 
 
 def _details(allocation: Allocation) -> Iterator[RenderableType]:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct, field
 
 from orts_worker.bandit.tally import Tally
+from orts_worker.batching.clock import Periods
 from orts_worker.batching.conversions import Conversions
 from orts_worker.batching.join import Join
 from orts_worker.batching.links import Links
@@ -43,7 +44,7 @@ class State(Struct):
     outcomes: dict[str, int] = {}
     history: list[Change] = []
     last_start: int = 0
-    previewed_until: int = 0
+    previewed: Periods = field(default_factory=Periods)
     previewing: bool = False
     # Late exposures as of the last decision. More are news, even if no batch has closed.
     late: int = 0
@@ -144,13 +145,13 @@ class Experiment:
         self.preview()
         return closed
 
-    def preview(self, until: int | None = None) -> bool:
-        """Show the learner the open batches that end by `until`, and say whether its view changed."""
+    def preview(self, periods: Periods | None = None) -> bool:
+        """Show the learner the open batches whose periods are over, and say whether its view changed."""
         state = self.state
-        state.previewed_until = until or state.previewed_until
+        state.previewed = periods or state.previewed
         if not self._steers or self.definition.input != "events":
             return False
-        batches = [Batch(start, arms) for start, arms in self.join.preview(state.previewed_until).items()]
+        batches = [Batch(start, arms) for start, arms in self.join.preview(state.previewed.over).items()]
         unmuted = filter(None, map(self._unmuted, batches))
         screened = list(filter(None, map(self.journal.screen, unmuted)))
         if not screened and not state.previewing:

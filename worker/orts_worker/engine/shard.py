@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from orts_worker.batching.clock import Clock
 from orts_worker.batching.parts import Parts, Stored
-from orts_worker.engine.agenda import Agenda, finished_until
+from orts_worker.engine.agenda import Agenda
 from orts_worker.engine.commands import carry_out, follow_advice
 from orts_worker.engine.experiment import Experiment, State
 from orts_worker.engine.inbox import source_of
@@ -194,10 +194,10 @@ class Shard:
     def _preview(self) -> None:
         self.roster.empty_inbox()
         for experiment in self.roster.joined():
-            until = finished_until(experiment.definition.batch_us, self.head.clock)
-            if until > experiment.state.previewed_until:
+            periods = self.head.clock.periods(experiment.definition.batch_us)
+            if periods.exceed(experiment.state.previewed):
                 self.roster.touched.add(experiment.key)
-                if experiment.preview(until) or experiment.late != experiment.state.late:
+                if experiment.preview(periods) or experiment.late != experiment.state.late:
                     self._changed.add(experiment.key)
 
     def _has_seen(self, offsets: list[tuple[str, int, int]]) -> bool:
