@@ -153,14 +153,14 @@ def _movement():
     return [
         rows(
             "Movement beyond noise",
-            "A level/contrast ratio far above 1 is what OR-TS is made for. Positive autocorrelation is drift. "
+            "A level/contrast ratio far above 1 is what OR-TS is for. Positive autocorrelation is drift. "
             "An arm with under about ten conversions a batch has no figures.",
             {heading: (_arms(metric), "short") for heading, metric in movement.items()},
             16,
         ),
         lines(
             "Inferred drift",
-            "With `decay: auto`, how far an effect is thought to move in one batch. Near 0, nothing is forgotten.",
+            "With `decay: auto`, how far an effect seems to move in a batch. Near 0, nothing is forgotten.",
             {"sd": _of("orts_inferred_drift_sd")},
         )
         .min(0)

@@ -32,7 +32,7 @@ def _experiments():
     return (
         rows(
             "Experiments",
-            "Those with alerts come first; click a name to open it. In the columns from drifting to mismatch, "
+            "Those with alerts come first; click a name to open it. From drifting to mismatch, "
             "1 needs a look, 0 is fine and a dash is not known yet. Wasted traffic calls for longer batches.",
             {
                 "alerts": (
@@ -54,19 +54,27 @@ def _experiments():
         .height(10)
         .sort_by([TableSortByFieldState().display_name("alerts").desc(True)])
         .override_by_name("experiment", properties(links=[{"title": "Open", "url": _EXPERIMENT_URL}]))
-        .override_by_regexp("/^(known|escaped)$/", properties(custom_hidden=True, custom_hideFrom={"viz": True}))
+        .override_by_regexp(
+            "/^(known|escaped)$/", properties(custom_hidden=True, custom_hideFrom={"viz": True})
+        )
     )
 
 
 def fleet() -> Dashboard:
     lag = f"max by (topic, partition) ({_all('orts_consumer_lag_records')})"
+    held = f"max by (topic, partition) ({_all('orts_event_time_held_seconds')})"
+    steps = _rate("orts_step_duration_seconds_bucket", "step, le")
     sections = {
         "Now": [
             figure("Workers", "Those that answer a scrape.", f"sum({_all('up')})"),
             figure(
-                "Experiments", "Those that a worker owns.", f"count({_each('orts_experiment_info')}) or vector(0)"
+                "Experiments",
+                "Those that a worker owns.",
+                f"count({_each('orts_experiment_info')}) or vector(0)",
             ),
-            figure("Alerts", "Pending or firing. See the runbook.", f"count({_alerts()}) or vector(0)", bad=1),
+            figure(
+                "Alerts", "Pending or firing. See the runbook.", f"count({_alerts()}) or vector(0)", bad=1
+            ),
             figure("Records read", "From all event topics.", _rate("orts_events_total", "job"), "cps"),
             figure("Records to read", "Near 0, except in a catch-up.", f"sum({lag})", bad=100_000),
             figure(
@@ -102,7 +110,7 @@ def fleet() -> Dashboard:
             lines(
                 "The partition that holds time back",
                 "How far it trails the fastest one. Batches close this much later than they could.",
-                {"{{topic}} {{partition}}": f"max by (topic, partition) ({_all('orts_event_time_held_seconds')})"},
+                {"{{topic}} {{partition}}": held},
                 "s",
                 12,
             ),
@@ -118,7 +126,7 @@ def fleet() -> Dashboard:
             lines(
                 "Time per step, 99th percentile",
                 "A checkpoint waits for Redis; a publish and a log write wait for Kafka.",
-                {"{{step}}": f"histogram_quantile(0.99, {_rate('orts_step_duration_seconds_bucket', 'step, le')})"},
+                {"{{step}}": f"histogram_quantile(0.99, {steps})"},
                 "s",
                 6,
             ),

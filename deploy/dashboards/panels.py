@@ -43,7 +43,9 @@ def properties(**values: Any) -> list[model.DynamicConfigValue]:
     return [model.DynamicConfigValue(name.replace("_", "."), value) for name, value in values.items()]
 
 
-def lines(title: str, how: str, queries: dict[str, str], unit: str = "short", span: int = 8) -> timeseries.Panel:
+def lines(
+    title: str, how: str, queries: dict[str, str], unit: str = "short", span: int = 8
+) -> timeseries.Panel:
     """`queries` maps each legend to its expression. A figure holds until the next batch, hence the steps."""
     targets = [_query(expression).legend_format(legend).range() for legend, expression in queries.items()]
     legend = common.VizLegendOptions().show_legend(True).display_mode(style.LegendDisplayMode.LIST)
@@ -71,12 +73,15 @@ def band(
         .line_width(2)
         .override_by_name("low", properties(**edge, custom_hideFrom=hidden))
         .override_by_name(
-            "high", properties(**edge, custom_hideFrom=hidden, custom_fillBelowTo="low", custom_fillOpacity=20)
+            "high",
+            properties(**edge, custom_hideFrom=hidden, custom_fillBelowTo="low", custom_fillOpacity=20),
         )
     )
 
 
-def figure(title: str, how: str, expression: str, unit: str = "short", *, bad: float | None = None) -> stat.Panel:
+def figure(
+    title: str, how: str, expression: str, unit: str = "short", *, bad: float | None = None
+) -> stat.Panel:
     """One number, red from `bad` up."""
     steps = [model.Threshold(color="text")]
     if bad is not None:
@@ -104,7 +109,9 @@ def word(title: str, how: str, expression: str, label: str) -> stat.Panel:
 
 def rows(title: str, how: str, columns: dict[str, tuple[str, str]], span: int = 24) -> table.Panel:
     """`columns` maps each heading to an expression and a unit. Series with equal labels share a row."""
-    targets = [_query(expression).format(PromQueryFormat.TABLE).instant() for expression, _ in columns.values()]
+    targets = [
+        _query(expression).format(PromQueryFormat.TABLE).instant() for expression, _ in columns.values()
+    ]
     names = {f"Value #{_reference(index)}": heading for index, heading in enumerate(columns)}
     # With a single query, Grafana's name for the column has no reference in it.
     layout = {"excludeByName": {"Time": True}, "renameByName": names | {"Value": next(iter(columns))}}

@@ -6,14 +6,22 @@ from typing import Annotated
 
 import typer
 
-from orts_worker.cli import backup, demo, deployment, files, recover, simulate, steering
+from orts_worker.cli import backup, demo, deployment, doctor, files, recover, simulate, steering
 from orts_worker.cli.options import Command
 from orts_worker.messages.errors import Failure, InvalidInput
 
 app = typer.Typer(name="orts-worker", no_args_is_help=True, pretty_exceptions_enable=False)
 
 _PANELS: dict[str, list[Command]] = {
-    "Run": [deployment.run, deployment.apply, deployment.status, demo.demo, demo.traffic, simulate.simulate],
+    "Run": [
+        deployment.run,
+        deployment.apply,
+        deployment.status,
+        doctor.doctor,
+        demo.demo,
+        demo.traffic,
+        simulate.simulate,
+    ],
     "Step in": [
         steering.disable,
         steering.enable,

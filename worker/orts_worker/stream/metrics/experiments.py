@@ -15,7 +15,7 @@ from orts_worker.stream.metrics.lines import Lines, label
 
 # A counter that first appeared at 1 would hide its first step from increase().
 _NO_SKIPS: dict[str, float] = dict.fromkeys((*get_args(SkipReason), EXCLUDED), 0)
-# None of Grafana's variable formats escapes all of these, so the picker offers names that are escaped already.
+# None of Grafana's variable formats escapes all of these, so the picker offers escaped names.
 _IN_PROMQL = str.maketrans({"\\": r"\\", '"': r"\"", "$": r"\x24"})
 _VERDICTS = {"steady": 0, "drifting": 1, "ok": 0, "mismatch": 1}
 

@@ -1,0 +1,71 @@
+"""What a scrape of 1,000 experiments costs a worker, beside prometheus_client rendering the same series."""
+
+import asyncio
+import gc
+import time
+from types import SimpleNamespace
+
+import numpy as np
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from orts_worker.engine.runner import Runner
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.events import Counts, Events
+from orts_worker.messages.outputs import ArmCounts
+from orts_worker.messages.times import HOUR
+from orts_worker.stream.metrics.scrape import Metrics
+from orts_worker.stream.vitals import Vitals
+
+EXPERIMENTS, ARMS, BATCHES = 1_000, ("a", "b", "c", "d"), 5
+
+
+def busy_worker():
+    keys, rng = [f"experiment-{n}" for n in range(EXPERIMENTS)], np.random.default_rng(0)
+    runner = Runner(dict.fromkeys(keys, Definition(arms=ARMS, input="counts")))
+    counts = []
+    for batch in range(BATCHES):
+        for key in keys:
+            hits = rng.binomial(10_000, rng.uniform(0.02, 0.04), len(ARMS)).tolist()
+            arms = {arm: ArmCounts(10_000, hit) for arm, hit in zip(ARMS, hits, strict=True)}
+            counts.append(Counts(len(counts), key, (500_000 + batch) * HOUR, arms))
+    runner.feed(Events(counts=counts))
+    owner = SimpleNamespace(
+        number=0,
+        caught_up=True,
+        shard=runner.shard,
+        allocations=runner.allocations,
+        checkpointer=SimpleNamespace(size=0),
+    )
+    return Metrics(SimpleNamespace(sources={}), SimpleNamespace(owners={0: owner}), Vitals())
+
+
+async def timed(metrics):
+    """The body, its CPU time, and the most of that during which no other task could run."""
+    scrape, turns = asyncio.ensure_future(metrics.scrape()), [time.process_time()]
+    while not scrape.done():
+        await asyncio.sleep(0)
+        turns.append(time.process_time())
+    body = b"".join(scrape.result())
+    turns.append(time.process_time())
+    return body, turns[-1] - turns[0], np.diff(turns).max()
+
+
+def main():
+    metrics = busy_worker()
+    # The worker's own setting.
+    gc.set_threshold(200_000)
+    print("| | CPU ms | longest stall, ms |\n|---|---|---|")
+    for name in ("every allocation new", "none new"):
+        body, total, stall = asyncio.run(timed(metrics))
+        print(f"| {name} | {total * 1e3:.0f} | {stall * 1e3:.0f} |")
+    families = list(text_string_to_metric_families(body.decode()))
+    began = time.process_time()
+    generate_latest(SimpleNamespace(collect=lambda: families))
+    peer = (time.process_time() - began) * 1e3
+    print(f"| prometheus_client, given the samples ready made | {peer:.0f} | {peer:.0f} |")
+    print(f"\n{sum(len(family.samples) for family in families):,} series, {len(body) / 1e6:.1f} MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from tests.deploy.files import CHART, ROOT, dashboards, tool
+from tests.servers import need
+
+EXPERIMENTS = "experiments:\n  e: {arms: [on, off, 007, '{{ .Release.Name }}'], goal: g}\n"
+EVERYTHING = {
+    "experiments": EXPERIMENTS,
+    "settings": {"ORTS_SHARDS": 16, "ORTS_KAFKA_USERNAME": "$(HOME)"},
+    "secret": {"name": "mine", "files": {"ORTS_REDIS_URL_FILE": "url", "ORTS_KAFKA_CA_FILE": "ca.pem"}},
+    "mappings": {"orders.yaml": "rules: []\n"},
+    "monitoring": {"serviceMonitor": True, "rules": True, "dashboards": True, "labels": {"release": "p"}},
+}
+
+
+def render(values):
+    text = tool("helm", "template", "shop", CHART, "-n", "growth", "-f", "-", input=json.dumps(values))
+    return {
+        (d["kind"], d["metadata"]["name"].removeprefix("shop-orts-worker")): d
+        for d in yaml.safe_load_all(text)
+    }
+
+
+@pytest.fixture(scope="module")
+def objects():
+    return render(EVERYTHING)
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING])
+def test_it_lints(values, tmp_path):
+    (tmp_path / "values.json").write_text(json.dumps(values))
+    tool("helm", "lint", "--strict", CHART, "-f", tmp_path / "values.json")
+
+
+def test_by_default_it_needs_no_operator():
+    assert {kind for kind, _ in render({})} == {"Deployment", "Service", "ConfigMap", "PodDisruptionBudget"}
+
+
+@pytest.mark.parametrize("owner", [("Deployment", ""), ("Job", "-apply")])
+def test_pods_are_unprivileged_and_get_their_settings(objects, owner):
+    pod = objects[owner]["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    assert pod["securityContext"]["runAsNonRoot"]
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    assert {mount["name"] for mount in container["volumeMounts"]} == {v["name"] for v in pod["volumes"]}
+    environment = {variable["name"]: variable["value"] for variable in container["env"]}
+    assert environment == {
+        "ORTS_HTTP": "0.0.0.0:9464",
+        "ORTS_KAFKA_BROKERS": "kafka:9092",
+        "ORTS_SHARDS": "16",
+        "ORTS_KAFKA_USERNAME": "$$(HOME)",
+        "ORTS_REDIS_URL_FILE": "/etc/orts/secret/url",
+        "ORTS_KAFKA_CA_FILE": "/etc/orts/secret/ca.pem",
+    }
+
+
+def test_selectors_find_the_workers_and_not_the_job(objects):
+    worker, job = (
+        objects[k]["spec"]["template"]["metadata"]["labels"] for k in [("Deployment", ""), ("Job", "-apply")]
+    )
+    service = objects["Service", ""]
+    for selector in (
+        service["spec"]["selector"],
+        objects["PodDisruptionBudget", ""]["spec"]["selector"]["matchLabels"],
+    ):
+        assert selector.items() <= worker.items()
+        assert not selector.items() <= job.items()
+    assert objects["ServiceMonitor", ""]["spec"]["selector"]["matchLabels"] == service["metadata"]["labels"]
+
+
+def test_files_arrive_unchanged(objects):
+    assert objects["ConfigMap", ""]["data"] == {"experiments.yaml": EXPERIMENTS, "orders.yaml": "rules: []\n"}
+    assert list(map(json.loads, objects["ConfigMap", "-dashboards"]["data"].values())) == dashboards()
+
+
+def test_the_rules_watch_this_release_alone(objects, tmp_path):
+    rules = objects["PrometheusRule", ""]["spec"]
+    [relabeling] = objects["ServiceMonitor", ""]["spec"]["endpoints"][0]["relabelings"]
+    expressions = " ".join(rule["expr"] for rule in rules["groups"][0]["rules"])
+    assert (
+        set(re.findall(r'job="(.*?)"', expressions))
+        == {relabeling["replacement"]}
+        == {"growth/shop-orts-worker"}
+    )
+    (tmp_path / "rules.yml").write_text(yaml.safe_dump(rules))
+    tool("promtool", "check", "rules", tmp_path / "rules.yml")
+
+
+@pytest.mark.parametrize("setting", ["replica=3", "settings.KAFKA=x", "secret.files.ORTS_REDIS_URL_FILE=url"])
+def test_a_mistaken_value_is_refused(setting):
+    assert subprocess.run([need("helm"), "template", CHART, "--set", setting], capture_output=True).returncode
+
+
+def test_its_version_is_the_projects():
+    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
+    assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()

@@ -1,0 +1,1 @@
+"""Looks at a deployment from outside, and changes nothing in it."""
