@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import cache, wraps
 from typing import Annotated, Any, NamedTuple
 
 from typer import Option
@@ -120,6 +120,7 @@ def _flags(table: _Table, panel: str) -> dict[str, _Flag]:
     return flags
 
 
+@cache
 def _parameter(name: str, flag: _Flag) -> inspect.Parameter:
     default = getattr(Settings, name, None)
     option = Option(
