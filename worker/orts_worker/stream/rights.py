@@ -9,20 +9,20 @@ from aiokafka.protocol.group import HeartbeatRequest
 
 from orts_worker.messages.errors import Failure
 from orts_worker.stream.settings import Settings
-from orts_worker.stream.topic_ids import _NO_ID, _Question
+from orts_worker.stream.topic_ids import NO_ID, MetadataQuestion
 
 # Each operation's bit among a topic's authorized operations.
 _BITS = {"Read": 3, "Write": 4, "Describe": 8, "DescribeConfigs": 10}
 
 
-class _AskOperations(Request[_Question]):  # type: ignore[misc]
-    API_KEY = _Question.API_KEY
+class _AskOperations(Request[MetadataQuestion]):  # type: ignore[misc]
+    API_KEY = MetadataQuestion.API_KEY
 
     def __init__(self, topics: Iterable[str]) -> None:
         self._topics = topics
 
-    def build(self, question: type[_Question]) -> _Question:
-        return question([(_NO_ID, topic, {}) for topic in self._topics], False, False, True, {})
+    def build(self, question: type[MetadataQuestion]) -> MetadataQuestion:
+        return question([(NO_ID, topic, {}) for topic in self._topics], False, False, True, {})
 
 
 def worker_rights(settings: Settings) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Schema, TaggedFields
 
 _METADATA, _VERSION = 3, 10
-_NO_ID = bytes(16)
+NO_ID = bytes(16)
 _TEXT = CompactString("utf-8")
 _TAGS = ("tags", TaggedFields)
 
@@ -23,7 +23,7 @@ class _Uuid:
 
     @staticmethod
     def decode(data: BytesIO) -> bytes:
-        return data.read(len(_NO_ID))
+        return data.read(len(NO_ID))
 
 
 class _Answer(Response):  # type: ignore[misc]
@@ -49,7 +49,7 @@ class _Answer(Response):  # type: ignore[misc]
     )
 
 
-class _Question(RequestStruct):  # type: ignore[misc]
+class MetadataQuestion(RequestStruct):  # type: ignore[misc]
     API_KEY, API_VERSION, RESPONSE_TYPE, FLEXIBLE_VERSION = _METADATA, _VERSION, _Answer, True
     SCHEMA = Schema(
         ("topics", CompactArray(("id", _Uuid), ("name", _TEXT), _TAGS)),
@@ -58,13 +58,13 @@ class _Question(RequestStruct):  # type: ignore[misc]
     )
 
 
-class _Ask(Request[_Question]):  # type: ignore[misc]
+class _Ask(Request[MetadataQuestion]):  # type: ignore[misc]
     API_KEY = _METADATA
 
     def __init__(self, topics: Iterable[str]) -> None:
-        self._topics = [(_NO_ID, topic, dict[int, bytes]()) for topic in topics]
+        self._topics = [(NO_ID, topic, dict[int, bytes]()) for topic in topics]
 
-    def build(self, question: type[_Question]) -> _Question:
+    def build(self, question: type[MetadataQuestion]) -> MetadataQuestion:
         return question(self._topics, False, False, False, {})
 
 
@@ -75,4 +75,4 @@ async def topic_ids(consumer: AIOKafkaConsumer, topics: Iterable[str]) -> dict[s
         answer = await client.send(client.get_random_node(), _Ask(topics))
     except NotImplementedError:
         return {}
-    return {name: id_.hex() for error, name, id_, *_ in answer.topics if not error and id_ != _NO_ID}
+    return {name: id_.hex() for error, name, id_, *_ in answer.topics if not error and id_ != NO_ID}
