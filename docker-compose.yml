@@ -97,7 +97,8 @@ services:
     restart: unless-stopped
     ports: ["127.0.0.1:3000:3000"]
     volumes:
-      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./deploy/grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
       - ./deploy/helm/orts-worker/files/dashboards:/etc/grafana/dashboards:ro
       - grafana:/var/lib/grafana
     environment:

@@ -85,7 +85,7 @@ def figure(
     """One number, red from `bad` up."""
     steps = [model.Threshold(color="text")]
     if bad is not None:
-        steps = [model.Threshold(color="green"), model.Threshold(value=bad, color="red")]
+        steps += [model.Threshold(value=0, color="green"), model.Threshold(value=bad, color="red")]
     return (
         _panel(stat.Panel(), title, how, [_query(expression).instant()], 4, 4)
         .unit(unit)
@@ -113,8 +113,9 @@ def rows(title: str, how: str, columns: dict[str, tuple[str, str]], span: int = 
         _query(expression).format(PromQueryFormat.TABLE).instant() for expression, _ in columns.values()
     ]
     names = {f"Value #{_reference(index)}": heading for index, heading in enumerate(columns)}
-    # With a single query, Grafana's name for the column has no reference in it.
-    layout = {"excludeByName": {"Time": True}, "renameByName": names | {"Value": next(iter(columns))}}
+    if len(columns) == 1:
+        names = {"Value": next(iter(columns))}
+    layout = {"excludeByName": {"Time": True}, "renameByName": names}
     panel = (
         _panel(table.Panel(), title, how, targets, span, 8)
         .no_value("-")

@@ -50,7 +50,6 @@ def said(real_servers, tmp_path_factory):
         deployment.run("pause", "paused")
         wait_for(lambda: worker.metric('orts_exposures_total{experiment="young"}') == 300)
         output = deployment.run("doctor").stdout
-        print(output)
         assert "did you mean 'checkout'" in deployment.run("doctor", "chekout", status=2).stderr
         return sections(output)
 

@@ -38,6 +38,11 @@ def test_an_outage_is_told_once_in_a_while_and_as_a_warning():
     assert "1,000 more" in later["message"]
 
 
+def test_our_own_warnings_are_held_back_only_when_they_repeat():
+    said = logged("for step in ['read', 'publish'] * 50: ours.warning('waiting to %s', step)")
+    assert [entry["message"] for entry in said] == ["waiting to read", "waiting to publish"]
+
+
 def test_unexpected_errors_keep_their_tracebacks():
     inside, fatal = logged("try: {}['key']\nexcept KeyError: kafka.exception('Unexpected')\n1 / 0")
     assert (inside["level"], fatal["level"]) == ("error", "error")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from asyncio import CancelledError
 from datetime import UTC, datetime
@@ -15,43 +16,51 @@ _OURS = "orts_worker"
 # Faust's services begin their lines with this, and log under the name of our module.
 _FAUST = "[^"
 _REPEAT_SECONDS = 300
-# aiokafka reports these as trouble, but every start and every rebalance has them.
-_ROUTINE = (
-    "Heartbeat failed for group %s because it is rebalancing",
-    "Heartbeat failed for group %s: generation id is not current",
-    "OffsetCommit failed for group %s due to group",
-    "Marking the coordinator dead",
-    "Group Coordinator Request failed",
-    "Topic %s is not available during auto-create",
+_MOST_KINDS = 1_000
+# aiokafka reports these as trouble, but they come with a new topic, a start or a rebalance.
+_ROUTINE = re.compile(
+    "because it is rebalancing|generation id is not current|due to group error|Marking the coordinator dead"
+    "|Group Coordinator Request failed|during auto-create|NotLeaderForPartitionError|LeaderNotAvailableError"
 )
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 
 
-class _Libraries(logging.Filter):
-    """Lets each of a library's complaints through once in a while, since it repeats them at every retry."""
+def _is_ours(record: logging.LogRecord) -> bool:
+    return record.name.startswith(_OURS) and not str(record.msg).startswith(_FAUST)
+
+
+def _worth_telling(record: logging.LogRecord) -> bool:
+    if _is_ours(record):
+        return True
+    text, error = str(record.msg), record.exc_info[1] if record.exc_info else None
+    # Faust narrates its start, and calls a cancelled agent a crash.
+    if text.startswith(_FAUST) and (record.levelno < logging.ERROR or isinstance(error, CancelledError)):
+        return False
+    if error is None or (isinstance(error, Exception) and is_outage(error)):
+        # It will be tried again. What the worker cannot get past, it reports itself.
+        record.levelno, record.levelname, record.exc_info = logging.WARNING, "WARNING", None
+    return record.exc_info is not None or not _ROUTINE.search(record.getMessage())
+
+
+class _Repeats(logging.Filter):
+    """Lets each complaint through once in a while, since in an outage it comes at every retry."""
 
     def __init__(self) -> None:
         super().__init__()
         self._shown: dict[tuple[object, ...], tuple[float, int]] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        text, error = str(record.msg), record.exc_info[1] if record.exc_info else None
-        if text.startswith(_FAUST):
-            # It narrates its start, and calls a cancelled agent a crash.
-            if record.levelno < logging.ERROR or isinstance(error, CancelledError):
-                return False
-        elif record.name.startswith(_OURS):
+        if record.levelno < logging.WARNING:
             return True
-        elif text.startswith(_ROUTINE):
-            return False
-        if error is None or (isinstance(error, Exception) and is_outage(error)):
-            # It will be tried again. What the worker cannot get past, it reports itself.
-            record.levelno, record.levelname, record.exc_info = logging.WARNING, "WARNING", None
-        kind = record.pathname, record.lineno, type(error)
+        # A library words the same complaint anew for each broker and partition.
+        detail = record.getMessage() if _is_ours(record) else record.exc_info and record.exc_info[0]
+        kind = record.pathname, record.lineno, detail
         shown_at, repeats = self._shown.get(kind, (0.0, 0))
         if record.created < shown_at + _REPEAT_SECONDS:
             self._shown[kind] = shown_at, repeats + 1
             return False
+        if len(self._shown) >= _MOST_KINDS:
+            self._shown.clear()
         self._shown[kind] = record.created, 0
         if repeats:
             record.msg, record.args = f"{record.getMessage()} ({repeats:,} more like it were not shown)", None
@@ -60,7 +69,7 @@ class _Libraries(logging.Filter):
 
 class _Plain(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        source = "" if record.name.startswith(_OURS) else f"{record.name.partition('.')[0]}: "
+        source = "" if _is_ours(record) else f"{record.name.partition('.')[0]}: "
         time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
         return f"{time} {record.levelname:<7} {source}{record.message.translate(_CONTROLS)}"
 
@@ -81,7 +90,8 @@ class _Json(logging.Formatter):
 def configure_worker_logs() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Plain() if sys.stderr.isatty() else _Json())
-    handler.addFilter(_Libraries())
+    handler.addFilter(_worth_telling)
+    handler.addFilter(_Repeats())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger(_OURS).setLevel(logging.INFO)
     logging.captureWarnings(True)
