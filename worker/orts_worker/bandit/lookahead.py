@@ -19,7 +19,8 @@ def look_ahead(
     batches: Sequence[Batch] = (
         tallies if values else [{arm: cell[:2] for arm, cell in batch.items()} for batch in tallies]
     )
-    if not isinstance(ahead, RatioPolicy):
+    # Under the flat prior, whether a batch has a fit depends on the batches before it.
+    if not isinstance(ahead, RatioPolicy) or ahead.prior == "flat":
         return ahead, [ahead.update(batch) for batch in batches]
     runs, fitted = AUTO_RUNS if ahead.decay == "auto" else 1, []
     for number in range(runs):

@@ -1,18 +1,21 @@
 """All the statistics of one experiment: pure, deterministic and without a clock."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from orts_worker.bandit import DiscountedTS, Policy, Ranking, ramped, restore
 from orts_worker.bandit.checks.effects import Effects
 from orts_worker.bandit.checks.rules import Streaks
 from orts_worker.bandit.checks.waste import Waste
+from orts_worker.bandit.lookahead import look_ahead
 from orts_worker.engine import figures
 from orts_worker.engine.batch import Batch
 from orts_worker.engine.findings import Findings, Progress
+from orts_worker.engine.maturity import Maturity
 from orts_worker.engine.policies import informs, new_policy, new_yardstick, scale_of, teach
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import Advice, Allocation, Checks, Interval
@@ -34,6 +37,7 @@ class _Saved(Struct):
     yardstick: dict[str, Any] | None
     ahead: tuple[dict[str, Any], Progress, int] | None
     stalls_ahead: tuple[list[str], int] | None
+    maturity: Maturity = field(default_factory=Maturity)
 
 
 _DECODER = msgpack.Decoder(_Saved)
@@ -51,6 +55,7 @@ class Learner:
         self._ahead: _Ahead | None = None
         # The arms stalled as of the newest open batch, and that batch's start.
         self._stalls_ahead: tuple[list[str], int] | None = None
+        self._maturity = Maturity()
         self._effects: Effects | None = None
         self._ranking: Ranking | None = None
         self._shares: dict[str, float] | None = None
@@ -90,6 +95,7 @@ class Learner:
             self._findings.rebase()
         if definition.batch_us != old.batch_us:
             self._findings.waste = Waste()
+            self._maturity = Maturity(followed=self._maturity.followed)
         if replace(definition.rules, hold=old.rules.hold, act=old.rules.act) != old.rules:
             self.restart_rules()
         self._clear_caches()
@@ -108,6 +114,7 @@ class Learner:
         for policy in self._policies():
             policy.drop(arm)
         self._findings.forget(arm)
+        self._maturity.forget(arm)
         if arm in self._live:
             self.restart_rules()
         if self._ahead:
@@ -137,6 +144,7 @@ class Learner:
             findings.progress.add(batch, taught)
         if taught and len(batch.arms) > 1:
             self._judge()
+        self._maturity.close(batch, definition.open_us // definition.batch_us)
         self._retire_preview(batch.start)
         return skip
 
@@ -152,10 +160,14 @@ class Learner:
         self._stalls_ahead = stalls.stalled, batches[-1].start
         if not self._definition.provisional:
             return
-        policy, progress = self._policy.copy(), self._findings.progress.copy()
-        for batch in batches:
-            if not teach(policy, batch, self._definition):
-                progress.add(batch, informs(batch, self._definition))
+        definition, progress = self._definition, self._findings.progress.copy()
+        self._maturity.watch(batches, definition.batch_us)
+        levelled = self._maturity.levelled(batches, definition.batch_us)
+        policy, fitted = look_ahead(
+            self._policy, [batch.arms for batch in levelled], definition.reward == "value"
+        )
+        for batch in compress(levelled, fitted):
+            progress.add(batch, informs(batch, definition))
         if progress.batches > self._findings.progress.batches:
             self._ahead = _Ahead(policy, progress, batches[-1].start)
 
@@ -205,7 +217,16 @@ class Learner:
         )
         policy = self._policy.state()
         return msgpack.encode(
-            _Saved(self._definition, self._live, self._findings, policy, yardstick, ahead, self._stalls_ahead)
+            _Saved(
+                self._definition,
+                self._live,
+                self._findings,
+                policy,
+                yardstick,
+                ahead,
+                self._stalls_ahead,
+                self._maturity,
+            )
         )
 
     @classmethod
@@ -219,7 +240,7 @@ class Learner:
         if saved.ahead:
             state, progress, newest = saved.ahead
             learner._ahead = _Ahead(restore(state), progress, newest)
-        learner._stalls_ahead = saved.stalls_ahead
+        learner._stalls_ahead, learner._maturity = saved.stalls_ahead, saved.maturity
         return learner
 
     def _clear_caches(self) -> None:
