@@ -6,23 +6,26 @@ python -m benchmarks.memory [units] [steady] [headlines] [fold]
 import argparse
 import asyncio
 import gc
+import tempfile
 import time
 import tracemalloc
-import uuid
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 
 import numpy as np
-from redis.asyncio import Redis
 
 from orts_worker.engine.checkpoints import Checkpointer
 from orts_worker.engine.runner import Runner
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import CONVERSION, EXPOSURE, Events
 from orts_worker.messages.times import DAY, HOUR, MINUTE
+from orts_worker.stream.redis_client import open_redis
+from orts_worker.stream.settings import Settings
 from orts_worker.stream.store import Store
-from tests.servers import best_servers
+from tests.servers import LocalRedis
 
 START = 20_000 * DAY
+SIZES = (2_000_000, 10_000_000, 20_000_000)
 CHUNK = 50_000
 SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -82,8 +85,8 @@ class Stored:
     """A site that checkpoints to Redis through the worker's own store."""
 
     def __init__(self, redis, **fields):
-        self.redis, self.name = redis, f"memory-{uuid.uuid4().hex[:8]}"
-        self.store = Store(redis, self.name, 0)
+        self.redis = redis
+        self.store = Store(redis, "memory", 0)
         self.site = Site(**fields)
         self.written = 0
 
@@ -101,24 +104,24 @@ class Stored:
         """The bytes held in the process and in Redis."""
         await self.checkpoint()
         gc.collect()
-        in_redis = await self.redis.memory_usage(f"{self.name}:{{0}}:state", samples=0)
+        in_redis = await self.redis.memory_usage("memory:{0}:state", samples=0)
         return np.array([tracemalloc.get_traced_memory()[0], in_redis])
 
     async def take_over(self):
-        """Claim the shard as another worker would, and checkpoint one more chunk. Return the seconds."""
-        began = time.perf_counter()
+        """Claim the shard as another worker would, and checkpoint one more chunk."""
+        began, worked = time.perf_counter(), time.process_time()
         await self.store.claim()
         site = Site(stored=(await self.store.read())[0])
         site.units, site.now = self.site.units, self.site.now
         site.runner.shard.head.clock.reposition("events", {0: 0})
         self.site = site
         await self.visit(1_000, MINUTE, 1)
-        return time.perf_counter() - began
+        return f"{time.perf_counter() - began:.1f} s ({time.process_time() - worked:.1f} s of CPU)"
 
 
 @asynccontextmanager
 async def stored_site(url, **fields):
-    async with Redis.from_url(url) as redis:
+    async with open_redis(Settings(redis_url=url)) as redis:
         stored = Stored(redis, **fields)
         await stored.store.claim()
         tracemalloc.start()
@@ -141,12 +144,12 @@ def heading(*cells):
 
 async def units(url):
     heading("units", "state", "bytes a unit, process", "bytes a unit, Redis", "claim to first checkpoint")
-    for count in (2_000_000, 10_000_000, 20_000_000):
+    for count in SIZES:
         async with stored_site(url) as stored:
 
             async def report(state, take_over=True, stored=stored, count=count):
                 weights = (f"{weight / count:.1f}" for weight in await stored.weigh())
-                row(f"{count:,}", state, *weights, f"{await stored.take_over():.1f} s" if take_over else "")
+                row(f"{count:,}", state, *weights, await stored.take_over() if take_over else "")
 
             await stored.visit(count, 12 * HOUR, 24)
             await report("open")
@@ -232,9 +235,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     chosen = [parts[name] for name in parser.parse_args().parts]
-    with best_servers() as servers:
+    with tempfile.TemporaryDirectory() as folder, LocalRedis(Path(folder, "redis")) as redis:
         for part in chosen:
-            asyncio.run(part(servers.redis_url))
+            asyncio.run(part(redis.url))
 
 
 if __name__ == "__main__":

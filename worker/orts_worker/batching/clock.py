@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.times import MINUTE, SECOND
@@ -31,6 +32,10 @@ class Mark(Struct, frozen=True, array_like=True):
     # When the broker last said that there was no more to read.
     drained_at: int | None = None
     behind: bool = False
+
+    def later_by(self, shift: int) -> "Mark":
+        """The same mark by a clock that is `shift` ahead."""
+        return self if self.drained_at is None else replace(self, drained_at=self.drained_at + shift)
 
 
 class Periods(Struct, frozen=True, array_like=True):

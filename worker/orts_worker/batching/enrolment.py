@@ -61,8 +61,10 @@ class Enrolment:
     def settle(self, without: Sequence[int] = ()) -> None:
         """Drop some arms' rows, and overtaken ones, which new ranks or a new `remember` could revive."""
         if rows := self.open_rows(NEVER):
-            rows = self._collapse(rows)
-            self._open.replace(rows.where(~np.isin(rows["arm"], without)))
+            kept = self._collapse(rows)
+            kept = kept.where(~np.isin(kept["arm"], without))
+            if len(kept) < len(rows):
+                self._open.replace(kept)
 
     def first_exposures(self, rows: Table, *, once: bool = False) -> Table:
         """Of rows sorted by unit, keep those that could still count; with `once`, only the earliest."""
