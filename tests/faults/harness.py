@@ -99,7 +99,12 @@ class Run:
         deployment.advance(T0 + self.periods * BATCH + 2 * HOUR, TOPICS)
         outcome = {}
         for key in EXPERIMENTS:
-            wait_for(lambda key=key: deployment.status(key)["batches"]["fitted"] >= self.periods, PATIENCE)
+            wait_for(
+                lambda key=key: (
+                    sum(map(deployment.status(key)["batches"].get, ("fitted", "skipped"))) >= self.periods
+                ),
+                PATIENCE,
+            )
             audit = {
                 batch["start"]: (batch["outcome"], batch["arms"])
                 for name, batch in deployment.read("batches")

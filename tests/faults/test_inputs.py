@@ -57,6 +57,29 @@ def test_every_codec_and_only_committed_transactions(deployment):
     assert_all_counted(deployment, events)
 
 
+def test_a_partition_behind_an_open_transaction_is_not_idle(deployment):
+    deployment.event_topics(events=2)
+    deployment.apply(CHECKOUT)
+    options = {
+        "bootstrap.servers": deployment.servers.kafka,
+        "transactional.id": deployment.name,
+        "log_level": 0,
+    }
+    producer, events = Producer(options | {"transaction.timeout.ms": 300_000}), stream()
+    producer.init_transactions(60)
+    producer.begin_transaction()
+    for event in events[::2]:
+        producer.produce(deployment.topic("events"), json.dumps(event), partition=1)
+    producer.flush()
+    deployment.start_worker()
+    deployment.send(events[1::2], partition=0)
+    outlast_idle(deployment)
+    assert deployment.batches("checkout") == {}
+
+    producer.commit_transaction(60)
+    assert_all_counted(deployment, events)
+
+
 def test_a_topic_that_gains_partitions_and_one_that_stays_empty(deployment):
     deployment.event_topics(events=2)
     deployment.apply(CHECKOUT)

@@ -1,5 +1,8 @@
 """Where it cannot be right the worker stops and says why, and `recover` is the way on."""
 
+import asyncio
+
+import aiokafka
 import pytest
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions
@@ -45,6 +48,18 @@ class Scene:
 
     def recover(self):
         return self.deployment.run("recover", "--yes").stdout
+
+    def commit(self, offset, signed):
+        deployment = self.deployment
+        partition = aiokafka.TopicPartition(deployment.topic("events"), 0)
+
+        async def commit():
+            options = {"bootstrap_servers": deployment.servers.kafka, "enable_auto_commit": False}
+            async with aiokafka.AIOKafkaConsumer(group_id=deployment.topic("ingest"), **options) as tool:
+                tool.assign([partition])
+                await tool.commit({partition: (offset, signed)})
+
+        asyncio.run(commit())
 
     def expire(self, topic):
         [done] = self.admin.delete_records([TopicPartition(self.deployment.topic(topic), 0, -1)]).values()
@@ -115,6 +130,21 @@ def test_damaged_state_is_rebuilt_but_a_newer_format_is_left_alone(scene):
     assert "damaged" in scene.refusal()
     assert "no loss" in scene.recover()
     assert scene.fitted_after_one_more() == 2
+
+
+def test_offsets_that_a_tool_has_moved_skip_nothing(scene):
+    scene.send()
+    scene.commit(2, signed="")
+    assert scene.fitted_after_one_more() == 3
+
+
+def test_a_gap_in_the_shard_log_is_filled_from_the_event_topic(scene):
+    scene.send()
+    # As if Kafka had acknowledged a chunk and then lost it.
+    scene.commit(2, signed="orts")
+    assert "never reached the shard log" in scene.refusal()
+    assert "will be read again" in scene.recover()
+    assert scene.fitted_after_one_more() == 3
 
 
 def test_a_changed_shard_count(scene):

@@ -12,6 +12,10 @@ _LEAST_REPORT_AGE = 2 * SECOND
 _LONGEST_LAG_BEHIND_FRONT = 5 * MINUTE
 
 
+class Gap(Failure):
+    """Some of a partition's records are missing from the shard log."""
+
+
 class Patience(Struct, frozen=True, array_like=True):
     """How long a partition, and a whole topic, may stay silent while others deliver."""
 
@@ -121,7 +125,7 @@ class Clock(Struct):
         source = self.topics[mark.topic].sources[mark.partition]
         seen = mark.start if source.position is None else source.position
         if mark.start > seen:
-            raise Failure(
+            raise Gap(
                 f"offsets {seen} to {mark.start - 1} of {mark.topic} partition {mark.partition} "
                 "never reached the shard log, so counts would be short"
             )

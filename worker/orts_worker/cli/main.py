@@ -12,39 +12,17 @@ from orts_worker.messages.errors import Failure, InvalidInput
 
 app = typer.Typer(name="orts-worker", no_args_is_help=True, pretty_exceptions_enable=False)
 
-_PANELS: dict[str, list[Command]] = {
-    "Run": [
-        deployment.run,
-        deployment.apply,
-        deployment.status,
-        doctor.doctor,
-        demo.demo,
-        demo.traffic,
-        simulate.simulate,
-    ],
-    "Step in": [
-        steering.disable,
-        steering.enable,
-        steering.exclude,
-        steering.pause,
-        steering.resume,
-        steering.conclude,
-        steering.close,
-        steering.reset,
-        deployment.remove,
-        recover.recover,
-    ],
-    "Files": [
-        files.replay,
-        files.send,
-        files.report,
-        backup.export,
-        backup.import_,
-    ],
-}
-for _panel, _commands in _PANELS.items():
-    for _command in _commands:
-        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(_command)
+
+def _register(panel: str, *commands: Command) -> None:
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+
+
+_register("Run", deployment.run, deployment.apply, deployment.status, doctor.doctor, recover.recover)
+_register("Try", demo.demo, demo.traffic, simulate.simulate)
+_register("Step in", steering.disable, steering.enable, steering.exclude, steering.pause, steering.resume)
+_register("End", steering.conclude, steering.close, steering.reset, deployment.remove)
+_register("Files", files.replay, files.send, files.report, backup.export, backup.import_)
 
 
 def _show_version(wanted: bool) -> None:

@@ -83,6 +83,7 @@ class Shard:
                 head.waiting.append(msgspec.structs.replace(record, called=head.now))
             case Reposition():
                 head.clock.reposition(record.topic, record.offsets)
+                self._call_off(head.waiting, "the event topics lost what it was waiting for")
             case Chunk():
                 self._take(record)
         self._decide()
@@ -115,6 +116,7 @@ class Shard:
         self.roster.expire(slack=0)
         experiment = self.roster.experiments.get(key)
         if declaration is None:
+            self._call_off([c for c in head.waiting if c.experiment == key], "the experiment was removed")
             self.roster.remove(key)
             self.roster.expire()
         elif experiment is None or not declaration.continues(experiment.state.declaration):
@@ -132,7 +134,9 @@ class Shard:
     def _take(self, chunk: Chunk) -> None:
         head, roster = self.head, self.roster
         counts = roster.inbox.add(chunk, head.clock)
-        head.clock.observe(chunk.partitions, chunk.marks, chunk.time, chunk.patience)
+        # Workers' clocks differ, so their times are put on the log's.
+        marks = [mark.later_by(head.now - chunk.time) for mark in chunk.marks]
+        head.clock.observe(chunk.partitions, marks, head.now, chunk.patience)
         for topic, message in counts:
             self._take_counts(topic, message)
         if roster.inbox.rows >= max(_INBOX_ROWS, _INBOX_ROWS_PER_EXPERIMENT * len(roster.experiments)):
@@ -202,6 +206,11 @@ class Shard:
 
     def _has_seen(self, offsets: list[tuple[str, int, int]]) -> bool:
         return all(self.head.clock.position(topic, partition) >= end for topic, partition, end in offsets)
+
+    def _call_off(self, commands: list[Command], why: str) -> None:
+        """Left waiting, they could strike at some later time that nobody chose."""
+        self.outbox.replies += [Reply(c.id, f"nothing was done: {why}", refused=True) for c in commands]
+        self.head.waiting = [command for command in self.head.waiting if command not in commands]
 
     def _obey(self, command: Command) -> None:
         try:

@@ -23,7 +23,7 @@ from orts_worker.stream.preconditions import check_shard_count, check_topics
 from orts_worker.stream.redis_client import open_redis
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.shard_log import log_records
-from orts_worker.stream.store import Store, least_position
+from orts_worker.stream.store import Store
 from orts_worker.stream.topics import create_missing_topics, open_admin, partition_counts
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class Control:
         if isinstance(action, Close | Reset):
             # Left in the log, these would strike at some later time that nobody chose.
             await self.require_worker(shard)
-            after = await self._event_ends()
+            after = await self.event_ends()
         command = Command(secrets.token_hex(16), key, action, after)
         await self.append([(shard, command)])
         return await self.reply(shard, command.id)
@@ -138,9 +138,6 @@ class Control:
                 return subscribed
         return self.settings.sources
 
-    async def least_position(self, partition: TopicPartition) -> int | None:
-        return await least_position(self.stores, *partition)
-
     async def require_worker(self, shard: int) -> None:
         deadline = time.monotonic() + _NO_OWNER_SECONDS
         while not await self.stores[shard].has_owner():
@@ -162,7 +159,7 @@ class Control:
             raise InvalidInput(text)
         return text
 
-    async def _event_ends(self) -> list[tuple[str, int, int]]:
+    async def event_ends(self) -> list[tuple[str, int, int]]:
         partitions = self.partitions_of(await self.event_topics())
         async with open_consumer(self.settings, isolation_level="read_uncommitted") as consumer:
             ends = await consumer.end_offsets(partitions)

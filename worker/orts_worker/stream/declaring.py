@@ -80,7 +80,7 @@ async def export_experiment(control: Control, key: str) -> bytes:
     declaration = control.declaration(key)
     number = control.shard_of(key)
     if await control.stores[number].has_owner():
-        sync = Command(secrets.token_hex(16), key, Sync(), await control._event_ends())
+        sync = Command(secrets.token_hex(16), key, Sync(), await control.event_ends())
         await control.append([(number, sync)])
         await control.reply(number, sync.id)
     roster = (await control.stored_shard(number)).roster

@@ -11,6 +11,8 @@ from orts_worker.messages.times import MILLISECOND
 from orts_worker.stream.kafka import open_consumer
 from orts_worker.stream.settings import Settings
 
+Release = Callable[["Member"], Awaitable[None]]
+
 _HEARTBEAT_MS = 1_000
 # How soon a topic's new partitions are noticed.
 _METADATA_AGE_MS = 10_000
@@ -22,10 +24,12 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     aiokafka swallows what a listener raises, so an error in `release` is kept for `poll` to raise.
     """
 
-    def __init__(self, consumer: AIOKafkaConsumer, release: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, consumer: AIOKafkaConsumer, release: Release) -> None:
         self.consumer = consumer
         self.lock = asyncio.Lock()
         self.generation = 0
+        # A consumer that could not be stopped may still call back, long after another has taken its place.
+        self.left = False
         # The partitions of an assignment that has not been started yet.
         self.new: list[TopicPartition] | None = None
         self._release = release
@@ -36,7 +40,8 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             self.generation += 1
             self.new = None
             try:
-                await self._release()
+                if not self.left:
+                    await self._release(self)
             except Exception as error:
                 self._error = error
 
@@ -70,7 +75,7 @@ async def join_group(
     settings: Settings,
     group: str,
     topics: Sequence[str],
-    release: Callable[[], Awaitable[None]],
+    release: Release,
     **options: Any,
 ) -> AsyncIterator[Member]:
     session_ms = settings.session_timeout // MILLISECOND
@@ -84,4 +89,7 @@ async def join_group(
     ) as consumer:
         member = Member(consumer, release)
         consumer.subscribe(topics, listener=member)
-        yield member
+        try:
+            yield member
+        finally:
+            member.left = True

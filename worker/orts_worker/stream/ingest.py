@@ -1,13 +1,12 @@
 """Ingest: from the event topics to the shard log. It keeps no state but its group's offsets."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Mapping
 from functools import partial
 
 from aiokafka import TopicPartition
-from aiokafka.errors import KafkaError, OffsetOutOfRangeError
+from aiokafka.errors import OffsetOutOfRangeError
 from msgspec.structs import replace
 
 from orts_worker.batching.clock import Patience
@@ -16,6 +15,7 @@ from orts_worker.engine.router import Router
 from orts_worker.messages.formats import decoders_for
 from orts_worker.messages.times import MILLISECOND, MINUTE, SECOND
 from orts_worker.stream import wall
+from orts_worker.stream.bookmarks import Bookmarks, committed_offsets
 from orts_worker.stream.bulk_fetch import Columns, InBulk
 from orts_worker.stream.control import Control
 from orts_worker.stream.definitions import Definitions, open_definitions
@@ -26,18 +26,14 @@ from orts_worker.stream.reading import Reading
 from orts_worker.stream.shard_log import log_records
 from orts_worker.stream.shards import Shards
 from orts_worker.stream.sources import Source, far_ahead
-from orts_worker.stream.store import least_position
 from orts_worker.stream.vitals import Vitals
-
-log = logging.getLogger(__name__)
 
 _FETCH_BYTES = 8 << 20
 _PARTITION_FETCH_BYTES = 2 << 20
 # With no backlog, events gather for this long, since a round has a cost of its own.
 _ROUND_SECONDS = 0.04
-_COMMIT_SECONDS = 1.0
 _CHECK_SECONDS = 5.0
-_FIRST_EXPERIMENT_SECONDS = 0.1
+_GLANCE_SECONDS = 0.1
 
 
 class Ingest:
@@ -53,10 +49,8 @@ class Ingest:
         self._sender = Sender(settings)
         # A silence is known only from reports, so they must come several times within `idle`.
         self._report_seconds = min(15.0, settings.idle / SECOND / 4)
-        self._member: Member | None = None
-        self._committed: dict[TopicPartition, int] = {}
-        self._acknowledged: dict[TopicPartition, int] = {}
-        self._reported_at = self._committed_at = self._checked_at = 0.0
+        self._bookmarks = Bookmarks()
+        self._reported_at = self._checked_at = 0.0
         self._lead = MINUTE
         vitals.waiting["ingest"] = "joining the ingest group"
 
@@ -69,7 +63,6 @@ class Ingest:
     async def _session(self) -> None:
         settings = self._settings
         self._router = Router(self._shard_count)
-        self.sources, self._acknowledged = {}, {}
         async with (
             open_definitions(settings) as definitions,
             join_group(
@@ -83,7 +76,6 @@ class Ingest:
                 fetch_max_wait_ms=min(500, settings.idle // MILLISECOND // 4),
             ) as member,
         ):
-            self._member = member
             try:
                 await self._read(member, definitions)
             except OffsetOutOfRangeError as error:
@@ -94,15 +86,16 @@ class Ingest:
                     "where reading should go on"
                 ) from None
             finally:
-                await self._release()
+                await self._release(member)
 
     async def _read(self, member: Member, definitions: Definitions) -> None:
         written: dict[int, int] = {}
         while True:
             self._vitals.moved("ingest")
             began = time.monotonic()
-            wanted = self._pace(member)
-            patience = self._report_seconds if self.sources else _FIRST_EXPERIMENT_SECONDS
+            wanted = await self._pace(member)
+            # While there is no experiment yet, or a partition is paused, the wait may end at any moment.
+            patience = self._report_seconds if len(wanted) == len(self.sources) > 0 else _GLANCE_SECONDS
             async with member.poll(min(1.0, patience), wanted) as fetched:
                 if member.new is not None:
                     await self._begin(member, definitions)
@@ -120,12 +113,8 @@ class Ingest:
         if definitions.deployment is None or member.new is None:
             return
         await self._check_topics(definitions)
-        consumer = member.consumer
-        offsets = {partition: await consumer.committed(partition) for partition in member.new}
-        if unread := [partition for partition, offset in offsets.items() if offset is None]:
-            for partition, earliest in (await consumer.beginning_offsets(unread)).items():
-                seen = await least_position(self._stores, *partition)
-                offsets[partition] = earliest if seen is None else seen
+        resume = partial(committed_offsets, member.consumer, member.new, self._stores)
+        offsets = await self._vitals.patiently("find the offsets", resume)
         self.sources = {partition: Source(partition, offset, offset) for partition, offset in offsets.items()}
         self._reported_at = 0.0
         member.start(offsets)
@@ -139,7 +128,7 @@ class Ingest:
             await source.locate(member.consumer)
         moved = any(source.position > source.reported for source in sources.values())
         if not moved and time.monotonic() < self._reported_at + self._report_seconds:
-            await self._commit()
+            await self._bookmarks.save(member.consumer)
             return {}
         # Read after the fetch: then every event produced after an `apply` finds its experiment.
         await self._learn_definitions(definitions)
@@ -147,14 +136,16 @@ class Ingest:
             await self._check_topics(definitions)
         if not sources:
             return {}
-        settings, now = self._settings, wall.now()
+        settings, own_time = self._settings, wall.now()
+        # By a slow clock of ours, good events would seem to come from the future.
+        now = own_time + self._sender.broker_lead
         partitions = {
             topic: len(member.consumer.partitions_for_topic(topic) or ()) for topic in settings.sources
         }
         for topic, number in sources:
             partitions[topic] = max(partitions[topic], number + 1)
         chunks = [
-            Chunk(now, Patience(settings.idle, settings.outage), partitions, [])
+            Chunk(own_time, Patience(settings.idle, settings.outage), partitions, [])
             for _ in range(self._shard_count)
         ]
         rejected: list[bytes] = []
@@ -172,9 +163,9 @@ class Ingest:
         for chunk in chunks:
             chunk.marks = marks
         written = await self._send(list(enumerate(chunks)), rejected)
-        self._acknowledged = {partition: source.reported for partition, source in sources.items()}
+        self._bookmarks.acknowledged = {partition: source.reported for partition, source in sources.items()}
         self._reported_at = time.monotonic()
-        await self._commit()
+        await self._bookmarks.save(member.consumer)
         return written
 
     async def _decode(self, topic: str, batches: dict[int, Columns], now: int) -> Reading:
@@ -195,13 +186,16 @@ class Ingest:
 
     async def _check_topics(self, definitions: Definitions) -> None:
         settings, deployment = self._settings, definitions.deployment
+
+        async def check() -> None:
+            ids = await definitions.topic_ids([settings.log_topic, *settings.sources])
+            await check_topics(settings, self._redis, deployment, ids)
+            if deployment and ids.keys() - deployment.topic_ids.keys():
+                known = replace(deployment, topic_ids=deployment.topic_ids | ids)
+                await self._sender.send([definitions.founding(known)])
+
+        await self._vitals.patiently("check the topics", check)
         self._checked_at = time.monotonic()
-        ids = await definitions.topic_ids([settings.log_topic, *settings.sources])
-        await check_topics(settings, self._redis, deployment, ids)
-        if deployment and ids.keys() - deployment.topic_ids.keys():
-            await self._sender.send(
-                [definitions.founding(replace(deployment, topic_ids=deployment.topic_ids | ids))]
-            )
 
     async def _send(self, records: list[tuple[int, Record]], rejected: list[bytes]) -> dict[int, int]:
         logged = log_records(self._settings.log_topic, records)
@@ -211,28 +205,21 @@ class Ingest:
         )
         return {record.partition or 0: offset for record, offset in zip(logged, offsets, strict=False)}
 
-    def _pace(self, member: Member) -> list[TopicPartition]:
-        """Hold back the partitions that run far ahead, or memory would follow the backlog. Return the rest."""
-        waiting = far_ahead(list(self.sources.values()), self._shards.clock, self._lead)
+    async def _pace(self, member: Member) -> list[TopicPartition]:
+        """Pause the partitions that run far ahead, or memory would follow the backlog. Return the rest."""
+        if not any(source.lag for source in self.sources.values()):
+            waiting = set()
+        else:
+            clock = self._shards.clock or await self._vitals.patiently(
+                "read a checkpoint", self._stores[0].clock
+            )
+            waiting = far_ahead(list(self.sources.values()), clock, self._lead)
         wanted = [partition for partition in self.sources if partition not in waiting]
         if self.sources:
             member.consumer.pause(*waiting)
             member.consumer.resume(*wanted)
         return wanted
 
-    async def _commit(self, *, now: bool = False) -> None:
-        due = now or time.monotonic() >= self._committed_at + _COMMIT_SECONDS
-        if not (due and self._member and self._acknowledged and self._acknowledged != self._committed):
-            return
-        self._committed_at = time.monotonic()
-        try:
-            async with asyncio.timeout(_COMMIT_SECONDS):
-                await self._member.consumer.commit(self._acknowledged)
-            self._committed = self._acknowledged
-        except (KafkaError, TimeoutError) as error:
-            # The records will be read again, and the shards will drop them.
-            log.debug("could not commit: %r", error)
-
-    async def _release(self) -> None:
-        await self._commit(now=True)
-        self.sources, self._acknowledged = {}, {}
+    async def _release(self, member: Member) -> None:
+        await self._bookmarks.save(member.consumer, now=True)
+        self.sources, self._bookmarks = {}, Bookmarks()

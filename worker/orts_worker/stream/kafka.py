@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
+from orts_worker.messages.times import MILLISECOND
+from orts_worker.stream import wall
 from orts_worker.stream.settings import Settings
 
 # An allocation with thousands of arms is the largest record that we write.
@@ -27,6 +29,9 @@ async def stop(client: AIOKafkaConsumer | AIOKafkaProducer) -> None:
     """Stop a client, giving up where it would wait for ever on a broker that is away."""
     stopping = asyncio.ensure_future(asyncio.gather(client.stop(), return_exceptions=True))
     await asyncio.wait([stopping], timeout=_STOP_SECONDS)
+    if not stopping.done() and isinstance(client, AIOKafkaProducer):
+        # It would go on retrying, and deliver old records long after their successors.
+        client._sender.sender_task.cancel()
 
 
 @asynccontextmanager
@@ -44,6 +49,8 @@ class Sender:
     """A producer that is thrown away after a failure, so that no later record overtakes a failed one."""
 
     def __init__(self, settings: Settings) -> None:
+        # How far the broker's clock is ahead of ours, in microseconds, going by its last stamp.
+        self.broker_lead = 0
         self._settings = settings
         self._producer: AIOKafkaProducer | None = None
         self._starting = asyncio.Lock()
@@ -59,14 +66,14 @@ class Sender:
                 acknowledgements.append(await producer.send(topic, value, key, partition))
             # An idempotent producer never gives up by itself.
             async with asyncio.timeout(_SEND_SECONDS):
-                return [
-                    (await asyncio.shield(acknowledgement)).offset for acknowledgement in acknowledgements
-                ]
+                receipts = [await asyncio.shield(acknowledgement) for acknowledgement in acknowledgements]
         except Exception:
             asyncio.gather(*acknowledgements, return_exceptions=True)
             if self._producer is producer:
                 await self.close()
             raise
+        self.broker_lead = max(0, receipts[0].timestamp * MILLISECOND - wall.now())
+        return [receipt.offset for receipt in receipts]
 
     async def close(self) -> None:
         producer, self._producer = self._producer, None

@@ -1,13 +1,14 @@
 """One shard, for as long as this worker owns it."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
 
+from orts_worker.batching.clock import Gap
 from orts_worker.engine.checkpoints import Checkpointer
 from orts_worker.engine.formats import open_versioned, versioned
 from orts_worker.engine.records import decode_record
@@ -66,18 +67,23 @@ class Owner:
         self._settled_at = time.monotonic()
 
     @classmethod
-    async def claim(cls, number: int, store: Store, log_start: int, log_end: int) -> Self:
+    async def claim(
+        cls, number: int, store: Store, log_span: Callable[[], Awaitable[tuple[int, int]]]
+    ) -> Self:
         await store.claim()
+        stored = await store.read()
+        # Only now: until the claim, another owner could still move the checkpoint past an end read earlier.
+        log_start, log_end = await log_span()
         try:
-            owner = cls(number, store, await store.read(), log_end)
+            owner = cls(number, store, stored, log_end)
         except Failure as failure:
             raise Broken(f"shard {number}: {failure}") from None
         if not log_start <= owner.offset <= log_end:
-            stored = (
+            state = (
                 f"its checkpoint is at offset {owner.offset}" if owner.offset else "Redis has no state for it"
             )
             raise Broken(
-                f"shard {number} cannot go on: {stored}, and the shard log holds only {log_start} to {log_end}"
+                f"shard {number} cannot go on: {state}, and the shard log holds only {log_start} to {log_end}"
             )
         await store.show_alive()
         return owner
@@ -91,6 +97,8 @@ class Owner:
         for record in records:
             try:
                 self.shard.fold(decode_record(record.value or b""), record.timestamp * MILLISECOND)
+            except Gap as gap:
+                raise Broken(f"shard {self.number}: {gap}") from None
             except Failure as failure:
                 raise Failure(
                     f"shard {self.number}, at offset {record.offset} of its log: {failure}"

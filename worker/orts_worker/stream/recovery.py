@@ -8,11 +8,12 @@ from aiokafka import TopicPartition
 from aiokafka.errors import CommitFailedError
 from msgspec.structs import replace
 
-from orts_worker.batching.clock import Clock
+from orts_worker.batching.clock import Clock, Gap
 from orts_worker.engine.checkpoints import SEAL, Checkpointer, read_seal
-from orts_worker.engine.records import Declaration, Record, Reposition
+from orts_worker.engine.records import Declaration, Record, Reposition, decode_record
 from orts_worker.messages.errors import Failure
-from orts_worker.messages.times import SECOND
+from orts_worker.messages.times import MILLISECOND, SECOND
+from orts_worker.stream.bookmarks import commit, committed_offsets
 from orts_worker.stream.control import Control
 from orts_worker.stream.definitions import Definitions, Deployment
 from orts_worker.stream.kafka import open_consumer
@@ -31,8 +32,8 @@ class Recovery:
         self._definitions = definitions
         self._steps: list[Callable[[], Awaitable[object]]] = []
         self._log_starts = dict(definitions.deployment.log_starts) if definitions.deployment else {}
-        # Of the shards that skip part of their log, and so need those events again.
-        self._short_clocks: list[Clock] = []
+        # How far each shard will have read the event topics when it goes on.
+        self._clocks: list[Clock] = []
         self._declared: dict[str, Declaration] = {}
         self._last_revision = -1
 
@@ -52,11 +53,9 @@ class Recovery:
         log = control.partitions_of([settings.log_topic])[: len(control.stores)]
         events = control.partitions_of(self._sources)
         async with open_consumer(settings, group_id=settings.ingest_group) as consumer:
-            starts, ends = (
-                await consumer.beginning_offsets(log + events),
-                await consumer.end_offsets(log + events),
-            )
-            committed = {partition: await consumer.committed(partition) for partition in events}
+            committed = await committed_offsets(consumer, events, control.stores)
+            starts = await consumer.beginning_offsets(log + events)
+            ends = await consumer.end_offsets(log + events)
         for partition in log:
             shard = partition.partition
             start = max(starts[partition], self._log_starts.get(shard, 0))
@@ -103,10 +102,11 @@ class Recovery:
                 )
         self._declared |= {key: e.state.declaration for key, e in kept.shard.roster.experiments.items()}
         self._last_revision = max([self._last_revision, *kept.shard.head.revisions.values()])
-        if log_start is not None and log_start <= kept.offset <= log_end:
+        in_log = log_start is not None and log_start <= kept.offset <= log_end
+        if in_log and (not state or await self._folds_to_the_end(shard, Checkpointer(state), log_end)):
             return
         if state:
-            self._short_clocks.append(kept.shard.head.clock)
+            self._clocks.append(kept.shard.head.clock)
             cost = "Its events will be read again; commands in the missing part are lost."
             self.findings.append(f"The log of shard {shard} does not go on from its checkpoint. {cost}")
         else:
@@ -114,6 +114,20 @@ class Recovery:
             cost = f"These will START AGAIN FROM THE PRIOR, unless you `import` them: {', '.join(lost) or 'none'}."
             self.findings.append(f"Shard {shard} has no usable state, and its log is not whole. {cost}")
         self._steps.append(partial(self._skip_log, shard, kept))
+
+    async def _folds_to_the_end(self, shard: int, trial: Checkpointer, log_end: int) -> bool:
+        partition = TopicPartition(self._settings.log_topic, shard)
+        async with open_consumer(self._settings, fetch_max_wait_ms=20) as consumer:
+            consumer.assign([partition])
+            consumer.seek(partition, trial.offset)
+            while await consumer.position(partition) < log_end:
+                for record in (await consumer.getmany(timeout_ms=100)).get(partition, []):
+                    try:
+                        trial.shard.fold(decode_record(record.value), record.timestamp * MILLISECOND)
+                    except Gap:
+                        return False
+        self._clocks.append(trial.shard.head.clock)
+        return True
 
     async def _skip_log(self, shard: int, kept: Checkpointer) -> None:
         # A record that does nothing, so that even a new log no longer starts at 0 and passes for whole.
@@ -125,7 +139,7 @@ class Recovery:
 
     async def _examine_events(
         self,
-        committed: Mapping[TopicPartition, int | None],
+        committed: Offsets,
         starts: Offsets,
         ends: Offsets,
         recreated: list[str],
@@ -135,17 +149,12 @@ class Recovery:
         resume = {}
         for partition, offset in committed.items():
             start, end = starts[partition], ends[partition]
-            if offset is None:
-                offset = await self._control.least_position(partition)
-            needed = [
-                start if offset is None else offset,
-                *(c.position(*partition) for c in self._short_clocks),
-            ]
-            resume[partition] = start if partition.topic in recreated else min(max(min(needed), start), end)
-            if partition.topic not in recreated and resume[partition] != min(needed):
+            needed = min([offset, *filter(None, (clock.position(*partition) for clock in self._clocks))])
+            resume[partition] = start if partition.topic in recreated else min(max(needed, start), end)
+            if partition.topic not in recreated and resume[partition] != needed:
                 broken.append(partition.topic)
                 self.findings.append(
-                    f"{partition.topic} partition {partition.partition} no longer has offset {min(needed)}. "
+                    f"{partition.topic} partition {partition.partition} no longer has offset {needed}. "
                     f"Reading will go on from {resume[partition]}, and the events in between are lost."
                 )
         records: list[tuple[int, Record]] = [
@@ -156,7 +165,9 @@ class Recovery:
             for topic in set(broken)
             for shard in range(len(self._control.stores))
         ]
-        if records or self._short_clocks:
+        if resume != committed and not self.findings:
+            self.findings.append("Some events never reached a shard. They will be read again, with no loss.")
+        if records or resume != committed:
             self._steps += [partial(self._control.append, records), partial(self._commit, resume)]
 
     async def _commit(self, offsets: Offsets) -> None:
@@ -168,7 +179,7 @@ class Recovery:
             consumer.assign(list(offsets))
             while True:
                 try:
-                    await consumer.commit(dict(offsets))
+                    await commit(consumer, offsets)
                     return
                 except CommitFailedError:
                     # The group keeps a dead worker as a member until its session runs out.

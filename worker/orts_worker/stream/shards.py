@@ -5,7 +5,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from aiokafka import TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
@@ -28,6 +29,8 @@ _POLL_SECONDS = 0.5
 _FIRST_POLL_SECONDS = 0.05
 _UPKEEP_SECONDS = 2.0
 
+Last = Literal["handover", "leaving"]
+
 
 @dataclass
 class Delivery:
@@ -35,7 +38,7 @@ class Delivery:
 
     owners: dict[int, Owner]
     records: Mapping[TopicPartition, list[Any]]
-    last: bool = False
+    last: Last | None = None
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -58,9 +61,9 @@ class Shards:
         vitals.waiting["shards"] = "joining the shards group"
 
     @property
-    def clock(self) -> Clock:
+    def clock(self) -> Clock | None:
         """Every shard hears of every event partition, so any one's clock tells of them all."""
-        return next((owner.shard.head.clock for owner in self.owners.values() if owner.caught_up), Clock())
+        return next((owner.shard.head.clock for owner in self.owners.values() if owner.caught_up), None)
 
     async def run(self, deliver: Callable[[Delivery], Awaitable[None]]) -> None:
         self._deliver = deliver
@@ -103,7 +106,7 @@ class Shards:
             settings,
             settings.shards_group,
             [settings.log_topic],
-            self._release,
+            lambda _: self._release("handover"),
             fetch_max_bytes=_FETCH_BYTES,
             max_partition_fetch_bytes=_PARTITION_FETCH_BYTES,
         ) as member:
@@ -122,21 +125,17 @@ class Shards:
                     f"the log of shard {partition.partition} no longer has offset {offset}"
                 ) from None
             finally:
-                await self._release()
+                await self._release("leaving")
 
     async def _claim(self, member: Member, partitions: list[TopicPartition]) -> None:
         await check_eviction(self._redis)
         partitions = [partition for partition in partitions if partition.partition < self._count]
-        starts = await member.consumer.beginning_offsets(partitions) if partitions else {}
-        ends = await member.consumer.end_offsets(partitions) if partitions else {}
         owners = {}
         for partition in partitions:
             shard = partition.partition
             store = Store(self._redis, self._settings.name, shard)
             try:
-                owners[shard] = await Owner.claim(
-                    shard, store, max(starts[partition], self._log_starts.get(shard, 0)), ends[partition]
-                )
+                owners[shard] = await Owner.claim(shard, store, partial(self._log_span, member, partition))
             except FenceLost:
                 self._fenced_out = True
                 return
@@ -145,22 +144,27 @@ class Shards:
         log.info("owns the shards %s", sorted(owners))
         self._vitals.resume("shards", "read the shard log")
 
-    async def _release(self) -> None:
+    async def _log_span(self, member: Member, partition: TopicPartition) -> tuple[int, int]:
+        start = (await member.consumer.beginning_offsets([partition]))[partition]
+        end = (await member.consumer.end_offsets([partition]))[partition]
+        return max(start, self._log_starts.get(partition.partition, 0)), end
+
+    async def _release(self, last: Last) -> None:
         owners, self.owners = self.owners, {}
         await self._announce_progress()
         if owners:
             self._vitals.waiting["shards"] = "waiting for an assignment of shards"
-            await self._deliver(last := Delivery(owners, {}, last=True))
-            await last.done.wait()
+            await self._deliver(delivery := Delivery(owners, {}, last))
+            await delivery.done.wait()
 
-    async def _attend(self, owners: dict[int, Owner], owner: Owner, upkeep: bool, last: bool) -> None:
+    async def _attend(self, owners: dict[int, Owner], owner: Owner, upkeep: bool, last: Last | None) -> None:
         try:
             if last or owner.needs_settling():
                 await owner.settle(self._settings, self._sender, self._vitals)
             if last or upkeep:
-                await self._vitals.patiently(
-                    "checkpoint", owner.store.release if last else owner.store.show_alive
-                )
+                # Through a handover the shard stays alive, so that commands wait for its next owner.
+                sign = owner.store.release if last == "leaving" else owner.store.show_alive
+                await self._vitals.patiently("checkpoint", sign)
         except FenceLost:
             del owners[owner.number]
             self._fenced_out = self._fenced_out or owners is self.owners

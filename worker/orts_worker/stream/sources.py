@@ -20,7 +20,7 @@ class Source:
     reported: int
     position: int
     lag: int | None = None
-    heard_at: int | None = None
+    drained_at: int | None = None
     event_time: int | None = None
     delivered: bool = False
     progress: Progress = field(default_factory=Progress)
@@ -31,7 +31,9 @@ class Source:
         end = consumer.last_stable_offset(self.partition)
         if end is not None:
             self.lag = max(0, end - self.position)
-            self.heard_at = consumer.last_poll_timestamp(self.partition) * MILLISECOND
+            # An open transaction hides all that follows it, and that is no silence.
+            drained = self.position >= consumer.highwater(self.partition)
+            self.drained_at = consumer.last_poll_timestamp(self.partition) * MILLISECOND if drained else None
 
     def observe(self, times: Column, stamps: Column, now: int) -> None:
         if len(times):
@@ -39,9 +41,8 @@ class Source:
             self.progress.add(times, stamps, now)
 
     def take_mark(self) -> Mark:
-        drained = self.lag == 0
         if self.position > self.reported:
-            self.event_time = self.progress.time(drained) or self.event_time
+            self.event_time = self.progress.time(drained=self.lag == 0) or self.event_time
         mark = Mark(
             self.partition.topic,
             self.partition.partition,
@@ -49,7 +50,7 @@ class Source:
             end=self.position,
             delivered=self.delivered,
             progress=self.event_time,
-            drained_at=self.heard_at if drained else None,
+            drained_at=self.drained_at,
             behind=self.behind,
         )
         self.reported, self.delivered = self.position, False

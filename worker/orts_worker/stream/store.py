@@ -112,11 +112,9 @@ class Store:
         self._writes += 1
 
 
-async def least_position(stores: Sequence[Store], topic: str, partition: int) -> int | None:
-    """How far the checkpoint that is furthest behind has read an event partition, if any has begun it."""
-    return min(
-        filter(None, [(await store.clock()).position(topic, partition) for store in stores]), default=None
-    )
+async def least_position(stores: Sequence[Store], topic: str, partition: int) -> int:
+    """How far the checkpoint that is furthest behind has read an event partition."""
+    return min([(await store.clock()).position(topic, partition) for store in stores])
 
 
 def _hash_writes(key: str, fields: Mapping[str, bytes | None]) -> list[Write]:

@@ -74,6 +74,7 @@ class Vitals:
                 result = await attempt()
             except Exception as error:
                 if not is_outage(error):
+                    self.waiting.pop(what, None)
                     raise
                 if what not in self.waiting:
                     log.warning("waiting to %s: %r", what, error)
