@@ -29,7 +29,7 @@ from orts_worker.stream.sources import Source, far_ahead
 from orts_worker.stream.vitals import Vitals
 
 _FETCH_BYTES = 8 << 20
-_PARTITION_FETCH_BYTES = 2 << 20
+_PARTITION_FETCH_BYTES = 1 << 20
 # With no backlog, events gather for this long, since a round has a cost of its own.
 _ROUND_SECONDS = 0.04
 _CHECK_SECONDS = 5.0

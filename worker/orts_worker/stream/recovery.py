@@ -1,6 +1,7 @@
 """Going on after a loss that stopped the workers, keeping all that can be kept."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
@@ -18,6 +19,7 @@ from orts_worker.stream.control import Control
 from orts_worker.stream.definitions import Definitions, Deployment
 from orts_worker.stream.kafka import open_consumer
 from orts_worker.stream.preconditions import definitions_id_key, recreated_topics
+from orts_worker.stream.store import ALIVE_SECONDS
 
 Offsets = Mapping[TopicPartition, int]
 
@@ -199,6 +201,10 @@ async def plan_recovery(control: Control) -> Recovery:
         raise Failure("the deployment's topics are missing")
     recovery = Recovery(control, control.definitions)
     await recovery.examine()
-    if recovery.findings and any([await store.has_owner() for store in control.stores]):
-        raise Failure("a worker is running, or was in the last ten seconds; stop them all first")
+    # A worker that crashed still shows as alive for a while.
+    deadline = time.monotonic() + ALIVE_SECONDS + 1
+    while recovery.findings and any([await store.has_owner() for store in control.stores]):
+        if time.monotonic() > deadline:
+            raise Failure("a worker is running; stop them all first")
+        await asyncio.sleep(0.5)
     return recovery

@@ -10,7 +10,7 @@ from redis.asyncio import Redis
 
 from orts_worker.batching.clock import Clock
 
-_ALIVE_SECONDS = 10
+ALIVE_SECONDS = 10
 _REPLY_SECONDS = 600
 
 # The fence is a random token and a count of writes. So a write fails if another worker has claimed the shard,
@@ -76,7 +76,7 @@ class Store:
         await self._write([("SET", "outbox", [outbox]), *answers])
 
     async def show_alive(self) -> None:
-        await self._write([("SET", "alive", [1, "EX", _ALIVE_SECONDS])])
+        await self._write([("SET", "alive", [1, "EX", ALIVE_SECONDS])])
 
     async def release(self) -> None:
         await self._write([("DEL", "alive", [])])

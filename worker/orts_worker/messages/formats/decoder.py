@@ -17,7 +17,7 @@ from orts_worker.messages.formats.registry import Registry
 from orts_worker.messages.formats.sources import Field, Header, leaves
 
 # Each column is a pass over the parsed records, at half the speed once they outgrow the processor's cache.
-_BLOCK = 5_000
+_BLOCK = 3_000
 
 
 class Decoder:
