@@ -124,6 +124,7 @@ SHAPES = {
     "7d-window-5m-batches": {"window": 7 * DAY, "batch": 5 * MINUTE, "span": 8 * DAY},
     "64-partitions": {"partitions": 64},
     "10x-input": {"scale": 10},
+    "10x-input-over-a-week": {"scale": 10, "span": 7 * DAY},
 }
 
 

@@ -4,9 +4,10 @@ import json
 import time
 
 import pytest
-from confluent_kafka import Producer
+from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions
 
+from orts_worker.engine.records import Chunk, decode_record
 from tests.plain import HOUR, MINUTE, T0, conversion, exposure, plain_join, untidy_stream
 from tests.servers import wait_for
 
@@ -159,3 +160,21 @@ def test_a_flood_of_bad_records_fills_neither_the_log_nor_the_metrics(deployment
     assert max(len(message["record"]) for message in rejected) <= 2000
     assert worker.log.count("\n") <= log_lines + 2
     assert worker.get("/metrics")[1].count("\n") <= series + 50
+
+
+def test_in_a_catch_up_a_thin_partition_waits_for_a_thick_one(deployment):
+    deployment.configure(shards=1)
+    deployment.event_topics(events=2)
+    for partition, count in enumerate([4_000, 20_000]):
+        times = (T0 + n * 48 * HOUR // count for n in range(count))
+        deployment.send([conversion("other", "x" * 900, time) for time in times], partition=partition)
+    deployment.apply(CHECKOUT)
+    deployment.start_worker()
+    deployment.run("close", "checkout", "--yes")
+
+    with Consumer({"bootstrap.servers": deployment.servers.kafka, "group.id": "unused"}) as consumer:
+        consumer.assign([TopicPartition(deployment.topic("shard-log"), 0, 0)])
+        log = [decode_record(record.value()) for record in consumer.consume(deployment.log_length(), 30)]
+    read = [[mark.end for mark in record.marks] for record in log if isinstance(record, Chunk)]
+    # Left alone, the thin one would end while the thick one had read a fifth.
+    assert next(thick for thin, thick in read if thin == 4_000) > 12_000

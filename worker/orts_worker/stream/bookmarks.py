@@ -1,4 +1,4 @@
-"""Where ingest goes on from: its consumer group's offsets, which follow what the shard log has acknowledged."""
+"""Where ingest goes on from: its group's offsets, which follow what the shard log has acknowledged."""
 
 import asyncio
 import logging

@@ -10,7 +10,7 @@ from aiokafka.errors import OffsetOutOfRangeError
 from msgspec.structs import replace
 
 from orts_worker.batching.clock import Patience
-from orts_worker.engine.records import Chunk, Record, shard_of
+from orts_worker.engine.records import Chunk, Load, Record, shard_of
 from orts_worker.engine.router import Router
 from orts_worker.messages.formats import decoders_for
 from orts_worker.messages.times import MILLISECOND, MINUTE, SECOND
@@ -27,6 +27,8 @@ from orts_worker.stream.shard_log import log_records
 from orts_worker.stream.shards import Shards
 from orts_worker.stream.sources import Source, far_ahead
 from orts_worker.stream.vitals import Vitals
+
+Fetched = Mapping[TopicPartition, list[Columns]]
 
 _FETCH_BYTES = 8 << 20
 _PARTITION_FETCH_BYTES = 1 << 20
@@ -101,7 +103,7 @@ class Ingest:
                     await self._begin(member, definitions)
                     continue
                 earlier, written = written, await self._forward(member, definitions, fetched)
-            # Staying one round ahead keeps the log short, so that a command never waits behind a backlog.
+            # Staying one round ahead keeps the log short, so no command waits behind a backlog.
             await self._shards.folded(earlier)
             if not any(source.behind for source in self.sources.values()):
                 await asyncio.sleep(began + _ROUND_SECONDS - time.monotonic())
@@ -119,10 +121,8 @@ class Ingest:
         self._reported_at = 0.0
         member.start(offsets)
 
-    async def _forward(
-        self, member: Member, definitions: Definitions, fetched: Mapping[TopicPartition, list[Columns]]
-    ) -> dict[int, int]:
-        """Write one chunk to every shard, and return the offsets. Nothing more is sent until all are there."""
+    async def _forward(self, member: Member, definitions: Definitions, fetched: Fetched) -> dict[int, int]:
+        """Write one chunk to every shard, and return the offsets once all are acknowledged."""
         sources = self.sources
         for source in sources.values():
             await source.locate(member.consumer)
@@ -136,40 +136,37 @@ class Ingest:
             await self._check_topics(definitions)
         if not sources:
             return {}
-        settings, own_time = self._settings, wall.now()
-        # By a slow clock of ours, good events would seem to come from the future.
-        now = own_time + self._sender.broker_lead
-        partitions = {
-            topic: len(member.consumer.partitions_for_topic(topic) or ()) for topic in settings.sources
-        }
-        for topic, number in sources:
-            partitions[topic] = max(partitions[topic], number + 1)
-        chunks = [
-            Chunk(own_time, Patience(settings.idle, settings.outage), partitions, [])
-            for _ in range(self._shard_count)
-        ]
-        rejected: list[bytes] = []
-        for topic in {partition.topic for partition in fetched}:
-            batches = {p.partition: fetched[p][0] for p in sorted(fetched) if p.topic == topic}
-            reading = await self._vitals.patiently(
-                "decode events", partial(self._decode, topic, batches, now)
-            )
-            own = {p.partition: source for p, source in sources.items() if p.topic == topic}
-            loads, refused = reading.route(own, self._vitals.events)
-            rejected += refused
-            for shard, load in loads.items():
-                chunks[shard].loads.append(load)
-        marks = [source.take_mark() for source in sources.values()]
-        for chunk in chunks:
-            chunk.marks = marks
+        chunks, rejected = await self._pack(member, fetched)
         written = await self._send(list(enumerate(chunks)), rejected)
         self._bookmarks.acknowledged = {partition: source.reported for partition, source in sources.items()}
         self._reported_at = time.monotonic()
         await self._bookmarks.save(member.consumer)
         return written
 
-    async def _decode(self, topic: str, batches: dict[int, Columns], now: int) -> Reading:
-        return Reading(topic, batches, self._decoders[topic], self._router, now)
+    async def _pack(self, member: Member, fetched: Fetched) -> tuple[list[Chunk], list[bytes]]:
+        """Each shard's chunk, and the messages for the rejected topic."""
+        settings, own_time = self._settings, wall.now()
+        # By a slow clock of ours, good events would seem to come from the future.
+        now = own_time + self._sender.broker_lead
+        loads: list[list[Load]] = [[] for _ in range(self._shard_count)]
+        rejected: list[bytes] = []
+        partitions = {}
+        for topic in settings.sources:
+            own = {p.partition: source for p, source in self.sources.items() if p.topic == topic}
+            partitions[topic] = 1 + max([*own, *(member.consumer.partitions_for_topic(topic) or [0])])
+            if columns := {p.partition: fetched[p][0] for p in sorted(fetched) if p.topic == topic}:
+                decode = partial(self._decode, topic, columns, now)
+                reading = await self._vitals.patiently("decode events", decode)
+                routed, refused = reading.route(own, self._vitals.events)
+                rejected += refused
+                for shard, load in routed.items():
+                    loads[shard].append(load)
+        marks = [source.take_mark() for source in self.sources.values()]
+        patience = Patience(settings.idle, settings.outage)
+        return [Chunk(own_time, patience, partitions, marks, load) for load in loads], rejected
+
+    async def _decode(self, topic: str, columns: dict[int, Columns], now: int) -> Reading:
+        return Reading(topic, columns, self._decoders[topic], self._router, now)
 
     async def _learn_definitions(self, definitions: Definitions) -> None:
         news = await definitions.catch_up()

@@ -56,7 +56,7 @@ class Sender:
         self._starting = asyncio.Lock()
 
     async def send(self, records: Sequence[Outgoing]) -> list[int]:
-        """Return the records' offsets once all are acknowledged. If this raises, any of them may be written."""
+        """Return the records' offsets once all are acknowledged. If this raises, any may be written."""
         if not records:
             return []
         producer = await self._started()

@@ -139,7 +139,7 @@ class Owner:
         self.unpublished, self._settled_at = left, time.monotonic()
 
     def misstated(self, versions_on_topic: Mapping[str, int | None]) -> set[tuple[str, int | None]]:
-        """The experiments whose last record on the topic is not their latest allocation, with that one's version."""
+        """Each experiment whose latest version is not the last on the topic, with that version."""
         latest = {
             key: a.version if (a := self.allocations.get(key)) else None for key in self.shard.head.revisions
         }

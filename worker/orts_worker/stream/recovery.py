@@ -113,7 +113,8 @@ class Recovery:
             self.findings.append(f"The log of shard {shard} does not go on from its checkpoint. {cost}")
         else:
             lost = [key for key in self._control.declared if self._control.shard_of(key) == shard]
-            cost = f"These will START AGAIN FROM THE PRIOR, unless you `import` them: {', '.join(lost) or 'none'}."
+            names = ", ".join(lost) or "none"
+            cost = f"These will START AGAIN FROM THE PRIOR, unless you `import` them: {names}."
             self.findings.append(f"Shard {shard} has no usable state, and its log is not whole. {cost}")
         self._steps.append(partial(self._skip_log, shard, kept))
 
@@ -189,7 +190,7 @@ class Recovery:
 
     async def _restore_definitions(self) -> None:
         definitions = self._definitions
-        # A shard ignores a definition at an offset that it has passed, so the topic is first filled up to there.
+        # A shard ignores a definition at an offset that it has passed, so the topic is filled up to there.
         filling = [definitions.founding(None)] * (self._last_revision + 1)
         await self._control.sender.send(
             [*filling, *(definitions.declaring(*item) for item in self._declared.items())]

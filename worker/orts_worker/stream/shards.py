@@ -76,19 +76,19 @@ class Shards:
 
     async def take(self, delivery: Delivery) -> None:
         owners = delivery.owners
-        for partition, records in delivery.records.items():
-            if owner := owners.get(partition.partition):
-                owner.fold(records)
-                # Let heartbeats and probes through.
-                await asyncio.sleep(0)
-        await self._announce_progress()
         upkeep = time.monotonic() >= self._upkeep_at + _UPKEEP_SECONDS
         if upkeep:
             self._upkeep_at = time.monotonic()
             self._correct_topic(owners)
-        await asyncio.gather(
-            *(self._attend(owners, owner, upkeep, delivery.last) for owner in list(owners.values()))
-        )
+        fetched = {partition.partition: records for partition, records in delivery.records.items()}
+        attending = []
+        for owner in list(owners.values()):
+            owner.fold(fetched.get(owner.number, ()))
+            attending.append(asyncio.ensure_future(self._attend(owners, owner, upkeep, delivery.last)))
+            # This shard's checkpoint gets under way while the next is folded, and heartbeats get through.
+            await asyncio.sleep(0)
+        await self._announce_progress()
+        await asyncio.gather(*attending)
         self._vitals.moved("shards")
 
     async def folded(self, offsets: Mapping[int, int]) -> None:
@@ -170,7 +170,7 @@ class Shards:
             self._fenced_out = self._fenced_out or owners is self.owners
 
     def _correct_topic(self, owners: dict[int, Owner]) -> None:
-        """Publish again over what a woken worker left. A second look tells that from a message still on its way."""
+        """Publish over what a woken worker left. A second look tells that from a message on its way."""
         earlier, self._misstated = self._misstated, set()
         if self._published.problem:
             return

@@ -14,7 +14,7 @@ ALIVE_SECONDS = 10
 _REPLY_SECONDS = 600
 
 # The fence is a random token and a count of writes. So a write fails if another worker has claimed the shard,
-# and also if Redis has lost the state or gone back to an older one. A write that was already made succeeds and does nothing.
+# and also if Redis has lost the state or gone back to an older one. A write made twice takes effect once.
 _WRITE = """
 local fence = redis.call('HGET', KEYS[1], 'fence')
 if fence == ARGV[2] then return 1 end

@@ -21,7 +21,7 @@ _LAST_RETRY_SECONDS = 2.0
 _T = TypeVar("_T")
 
 
-# aiokafka calls few errors retriable, though a restarting broker raises many more. These are the ones that last.
+# aiokafka calls few errors retriable, though a restarting broker raises many more. Only these last.
 _KAFKA_REFUSALS = (
     errors.TopicAuthorizationFailedError,
     errors.GroupAuthorizationFailedError,
