@@ -91,9 +91,7 @@ def method_for(name, world_name, world, runs):
     if kind != "ours":
         discount = DISCOUNT[counting].get(world_name, DISCOUNT[counting]["shocks"])
         return BetaTS(wait, world.revenue, 1.0 if kind == "Beta-TS" else discount)
-    if name == UNCORRECTED and world not in UNEQUAL_DELAYS.values():
-        return None
-    if name == WAITING and world not in (World(delays=(MEAN_DELAY,)), *UNEQUAL_DELAYS.values()):
+    if name in (WAITING, UNCORRECTED) and world_name not in ("shocks", *UNEQUAL_DELAYS):
         return None
     definition = definition_for(world, decay="auto" if name == AUTO else 0.0, provisional=name != WAITING)
     return Ours(definition, runs, corrected=name != UNCORRECTED)

@@ -64,7 +64,7 @@ def simulate(
     Examples:
       orts-worker simulate
       orts-worker simulate --rates 0.03,0.036 --traffic 5000 --plot regret.svg
-      orts-worker simulate --duration 7d --switch 3d --compare decay=auto --compare decay=0
+      orts-worker simulate --switch 1d --compare decay=auto --compare decay=0
       orts-worker simulate --compare batch=1h --compare batch=12h --runs 10
     """
     from rich.console import Console
