@@ -110,6 +110,21 @@ def test_amplitude_events():
     check(AMPLITUDE, cases)
 
 
+def test_amplitude_revenue_is_price_times_quantity():
+    bought = vendors.AMPLITUDE_PURCHASE | {"revenue": None}
+    worth_24_5 = [
+        {"price": 12.25, "quantity": 2, "revenue": 1},
+        {"price": "24.5"},
+        {"price": 1, "revenue": 24.5},
+        {"event_properties": {"$price": "12.25", "$quantity": 2}},
+        {"event_properties": {"$price": 24.5}},
+        {"event_properties": {"$price": 1, "$quantity": 1, "$revenue": 24.5}},
+    ]
+    check(AMPLITUDE, [(bought | fields, [PURCHASE]) for fields in worth_24_5])
+    for odd in ("two", True, [2], 10**400, -1):
+        assert "price * quantity" in cause(bought | {"price": 3, "quantity": odd}, AMPLITUDE)
+
+
 @pytest.mark.parametrize("message", [EXPOSURE, CONVERSION | {"id": "order-1"}, LINK, COUNTS])
 def test_a_cloudevent_in_either_mode_is_the_native_message(message):
     envelope = structured(message)

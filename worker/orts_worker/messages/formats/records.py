@@ -1,5 +1,6 @@
 """Parsed records, from which a mapping's sources are read as columns."""
 
+import math
 import re
 from collections.abc import Sequence
 from itertools import repeat
@@ -24,7 +25,7 @@ from orts_worker.messages.formats.columns import (
 from orts_worker.messages.formats.layout import Layout
 from orts_worker.messages.formats.mapping import Condition, Test
 from orts_worker.messages.formats.parsing import parse_object
-from orts_worker.messages.formats.sources import Constant, Field, First, Header, Join, Keys, Source
+from orts_worker.messages.formats.sources import Constant, Field, First, Header, Join, Keys, Product, Source
 
 Headers: TypeAlias = Sequence[Sequence[tuple[str, bytes | None]]]
 
@@ -55,6 +56,8 @@ class Records:
                 return self._header(name, rows)
             case Join(parts):
                 return self._join(parts, rows)
+            case Product(parts):
+                return self._product(parts, rows)
             case Constant(text):
                 return [text] * len(rows)
 
@@ -92,6 +95,11 @@ class Records:
         if all(map(all, texts)):
             return list(map("\x1f".join, zip(*texts, strict=True)))
         return ["\x1f".join(pieces) if all(pieces) else None for pieces in zip(*texts, strict=True)]
+
+    def _product(self, parts: Sequence[Source], rows: Integers) -> Column:
+        if all_null(first := self.read(parts[0], rows)):
+            return first
+        return list(map(_multiply, first, *(self.read(part, rows) for part in parts[1:])))
 
     def _header(self, name: str, rows: Integers) -> Column:
         if self._headers is None:
@@ -153,6 +161,16 @@ class _Objects:
                 self._array = objects(self._every)
             self._rows, self._chosen = rows, self._array[rows].tolist()
         return self._chosen
+
+
+def _multiply(*factors: Any) -> Any:
+    """Factors that are not all numbers are returned as they are, for the field's own check to show."""
+    if None in factors or "" in factors:
+        return None
+    try:
+        return list(factors) if bool in map(type, factors) else math.prod(map(float, factors))
+    except (TypeError, ValueError, OverflowError):
+        return list(factors)
 
 
 def _passes(test: Test, column: Column) -> Mask:

@@ -1,4 +1,4 @@
-"""Where a mapping finds a value: a field, a header, a constant, the first of several, or several joined."""
+"""Where a mapping finds a value: a field, a header, a constant, or one made from several of these."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from orts_worker.messages.limits import MAX_NESTING
 from orts_worker.messages.yaml_types import Tree, suggestion
 
 Keys: TypeAlias = tuple[str, ...]
-Source: TypeAlias = "Field | Header | Constant | First | Join"
+Source: TypeAlias = "Field | Header | Constant | First | Join | Product"
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,16 @@ class Join:
         return " + ".join(map(str, self.parts))
 
 
+@dataclass(frozen=True)
+class Product:
+    """The parts multiplied, as a price by a quantity. It is missing if any of them is."""
+
+    parts: tuple[Source, ...]
+
+    def __str__(self) -> str:
+        return " * ".join(map(str, self.parts))
+
+
 def parse_source(tree: Tree, envelopes: tuple[Keys, ...]) -> Source:
     match tree:
         case str() if tree.startswith("header:"):
@@ -71,10 +81,14 @@ def parse_source(tree: Tree, envelopes: tuple[Keys, ...]) -> Source:
             return Constant(text)
         case {"join": [_, *_] as parts, **rest} if not rest:
             return Join(tuple(parse_source(part, envelopes) for part in parts))
-    hint = (
-        suggestion(next(iter(tree), ""), {"constant", "join"} - set(tree)) if isinstance(tree, dict) else ""
+        case {"multiply": [_, *_] as parts, **rest} if not rest:
+            return Product(tuple(parse_source(part, envelopes) for part in parts))
+    keys = {"constant", "join", "multiply"}
+    hint = suggestion(next(iter(tree), ""), keys - set(tree)) if isinstance(tree, dict) else ""
+    raise InvalidInput(
+        "expected a path, a list of paths, {constant: TEXT}, {join: [PATH, ...]} or {multiply: [PATH, ...]}"
+        + hint
     )
-    raise InvalidInput(f"expected a path, a list of paths, {{constant: TEXT}} or {{join: [PATH, ...]}}{hint}")
 
 
 def parse_path(text: str) -> Keys:
@@ -87,7 +101,7 @@ def parse_path(text: str) -> Keys:
 
 
 def leaves(source: Source) -> Iterator[Source]:
-    if isinstance(source, First | Join):
+    if isinstance(source, First | Join | Product):
         for part in source.parts:
             yield from leaves(part)
     else:

@@ -10,7 +10,15 @@ exposure:
 conversion:
   when: {event_type: "*"}
   goal: event_type
-  value: [revenue, event_properties.$revenue, event_properties.revenue]
+  # The HTTP API lets price and quantity override revenue. The SDKs send the properties with a $.
+  value:
+    - {multiply: [price, quantity]}
+    - revenue
+    - price
+    - event_properties.$revenue
+    - {multiply: [event_properties.$price, event_properties.$quantity]}
+    - event_properties.$price
+    - event_properties.revenue
   id: [insert_id, $insert_id]
 link:
   unit: *visitor
