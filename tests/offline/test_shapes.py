@@ -84,7 +84,7 @@ def test_event_messages_in_any_order(write, replay):
         result = replay(write("e.jsonl", messages))
         assert result.counts == {"A": (1, 1), "B": (3, 1)}
         assert "Of 5 conversions, 2 fell outside the window (1 before" in result.told
-        assert "1 had no exposure" in result.told
+        assert "1 came from units that were never exposed" in result.told
         assert "the type is missing or unknown" in result.told
     assert replay("e.jsonl", "--window", "2d").counts["B"] == (3, 2)
     assert replay("e.jsonl", "--goal", "like").counts == {"A": (1, 0), "B": (3, 1)}
@@ -232,3 +232,16 @@ def test_a_missing_extra_is_named(write, replay, monkeypatch):
     monkeypatch.setitem(sys.modules, "polars", None)
     with pytest.raises(Failure, match=r"orts-worker\[files\]"):
         replay(write("c.csv", COUNTS))
+
+
+@pytest.mark.parametrize(
+    ("arm", "order", "words"),
+    [
+        ("B", "42,2024-03-01T11:00:00Z", "0042 is not 42"),
+        ("B", "0042,2024-03-01", "The conversions have dates alone"),
+        ("NULL", "0042,2024-03-01T11:00:00Z", "Took 'NULL' for arms"),
+    ],
+)
+def test_a_likely_misreading_is_pointed_out(write, replay, arm, order, words):
+    seen = f"user_id,variant,time\n0042,A,2024-03-01T10:00:00Z\n0043,{arm},2024-03-01T10:00:00Z\n"
+    assert words in replay(write("seen.csv", seen), write("orders.csv", f"user_id,time\n{order}\n")).told

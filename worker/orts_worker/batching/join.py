@@ -1,6 +1,6 @@
 """One experiment's join of exposures with conversions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 
 import msgspec
@@ -14,7 +14,7 @@ from orts_worker.batching.links import Links
 from orts_worker.batching.parts import Parts, Stored
 from orts_worker.batching.schedule import Era, Schedule
 from orts_worker.batching.table import Column, Index, Table, equal_pairs
-from orts_worker.batching.tallies import rewards, tally
+from orts_worker.batching.tallies import rewards, tally, with_zeros
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import hash_ids
 from orts_worker.messages.outputs import EventCounts
@@ -51,6 +51,7 @@ class Join:
             self._state = _State(Schedule([Era(0, definition.batch_us, definition.window_us)], 0))
         self.schedule = self._state.schedule
         self._enrolment = Enrolment(self.schedule, self.counts, stored)
+        self._bystanders: Mapping[int, Mapping[str, int]] = {}
         self._configure(definition)
 
     @property
@@ -97,6 +98,15 @@ class Join:
         if len(rows):
             self._state.latest_exposure = max(self.latest_exposure, int(rows["time"].max()))
             self._enrolment.add(rows)
+
+    def expect_bystanders(self, units: Mapping[int, Mapping[str, int]], repeats: int) -> None:
+        """Count, by batch and arm, units that a replay knows will never convert. They are not stored.
+
+        Each such batch and arm must also have a unit that comes through `expose`.
+        """
+        self._bystanders = units
+        self.counts.exposures += sum(sum(arms.values()) for arms in units.values()) + repeats
+        self.counts.repeated_exposures += repeats
 
     def count_late(self, conversions: Table, earliest: int) -> bool:
         """Count the new conversions (sorted by unit) that came too late for their unit's batch."""
@@ -178,6 +188,9 @@ class Join:
     def _close(self, rows: Table) -> Tallies:
         first = self._enrolment.first_exposures(rows, once=True)
         tallies, counted = self._tally(first)
+        for start, arms in tallies.items():
+            for arm, units in self._bystanders.get(start, {}).items():
+                arms[arm] = with_zeros(arms[arm], units)
         self._enrolment.remember(first["unit"], self.schedule.terms(first["time"])[0])
         self.counts.repeated_exposures += len(rows) - len(counted)
         self.counts.units_in_two_arms += self._enrolment.in_two_arms(counted)

@@ -17,6 +17,13 @@ def rewards(units: int, owner: Index, conversions: Table, cap: float | None) -> 
     return sums if cap is None else np.minimum(sums, cap)
 
 
+def with_zeros(tally: Tally, units: int) -> Tally:
+    """Add units that did not convert, which moves the mean that the deviations are from."""
+    exposures, conversions, total, deviations = tally
+    everyone = exposures + units
+    return Tally(everyone, conversions, total, deviations + total * total * (1 / exposures - 1 / everyone))
+
+
 def tally(
     starts: Column, slots: Column, converted: Column, values: Column | None, arms: Sequence[str]
 ) -> dict[int, dict[str, Tally]]:

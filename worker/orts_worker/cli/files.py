@@ -74,6 +74,15 @@ def replay(
     as_json: Annotated[
         bool, Option("--json", help="Print each experiment's last allocation message.")
     ] = False,
+    event_format: Annotated[
+        str | None,
+        Option(
+            "--format",
+            metavar="FORMAT",
+            help="Each line is an event of segment, posthog or another preset, or of a mapping file.",
+            rich_help_panel=_READING,
+        ),
+    ] = None,
     columns: Columns = None,
     cumulative: Cumulative = False,
     experiment: Experiment = None,
@@ -87,6 +96,7 @@ def replay(
     Examples:
       orts-worker replay counts.csv --report report.html
       orts-worker replay exposures.parquet orders.csv --window 7d
+      orts-worker replay segment.jsonl.gz --format segment --goal "Order Completed"
       orts-worker replay players.xlsx --column conversions=retained --json
     """
     _require_extra("polars", "jinja2")
@@ -102,7 +112,13 @@ def replay(
     overrides = Overrides(batch, window, goal)
     declared = None if experiments is None else load_experiments(experiments)
     options = ReadOptions(
-        parse_columns(columns or ()), cumulative, experiment, exposure, day_first, skip_unreadable
+        parse_columns(columns or ()),
+        cumulative,
+        experiment,
+        exposure,
+        day_first,
+        skip_unreadable,
+        event_format,
     )
     with _told() as (findings, progress):
         result = replay_files(files, declared, options, overrides, findings, progress)

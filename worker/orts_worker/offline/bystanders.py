@@ -7,14 +7,11 @@ bystanders are counted here with one sort. Every unit for which any other rule m
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from orts_worker.bandit.tally import Tally
-from orts_worker.batching.join import Join, Tallies
 from orts_worker.batching.table import Column
 from orts_worker.engine.runner import Runner
 from orts_worker.messages.definitions import Definition
@@ -22,56 +19,49 @@ from orts_worker.messages.events import hash_ids
 from orts_worker.offline.recording import Recording
 
 
-class Bystanders:
-    """Takes them out of a recording, and has a runner add them to its batches as they close."""
+def count_bystanders(recording: Recording, definitions: Mapping[str, Definition], runner: Runner) -> None:
+    """Take them out of the recording, and give their numbers to the runner."""
+    # By experiment: the units in each batch and arm, and how many exposures repeated one of them.
+    units: dict[str, dict[int, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    repeats: Counter[str] = Counter()
+    labels = recording.exposure_labels
+    plain = [_plain_terms(definitions.get(key), arm) for key, arm in labels]
+    if not any(plain):
+        return
+    batches, memories = np.array([terms or (1, 0) for terms in plain]).T
+    rows = recording.exposures
+    label, unit, time = (rows[name].to_numpy() for name in ("label", "unit", "time"))
 
-    def __init__(self, recording: Recording, definitions: Mapping[str, Definition]) -> None:
-        # By experiment: the units in each batch and arm, and how many exposures repeated one of them.
-        self._units: dict[str, Counter[tuple[int, str]]] = defaultdict(Counter)
-        self._repeats: Counter[str] = Counter()
-        labels = recording.exposure_labels
-        plain = [_plain_terms(definitions.get(key), arm) for key, arm in labels]
-        if not any(plain):
-            return
-        batches, memories = np.array([terms or (1, 0) for terms in plain]).T
-        rows = recording.exposures
-        label, unit, time = (rows[name].to_numpy() for name in ("label", "unit", "time"))
+    again, first = _repeats(unit ^ hash_ids([key for key, _ in labels])[label])
+    twisted = (unit[again] != unit[first]) | (label[again] != label[first])
+    twisted |= time[again] - time[first] >= memories[label[first]]
+    others = (recording.conversions["unit"], recording.links["unit"], recording.links["other"])
+    involved = np.concatenate(
+        [unit[again[twisted]], unit[first[twisted]], *(ids.to_numpy() for ids in others)]
+    )
+    kept = _maybe_among(unit, involved) | (memories == 0)[label]
 
-        again, first = _repeats(unit ^ hash_ids([key for key, _ in labels])[label])
-        twisted = (unit[again] != unit[first]) | (label[again] != label[first])
-        twisted |= time[again] - time[first] >= memories[label[first]]
-        others = (recording.conversions["unit"], recording.links["unit"], recording.links["other"])
-        involved = np.concatenate(
-            [unit[again[twisted]], unit[first[twisted]], *(ids.to_numpy() for ids in others)]
-        )
-        kept = _maybe_among(unit, involved) | (memories == 0)[label]
-
-        for number, repeats in enumerate(np.bincount(label[again[~kept[again]]]).tolist()):
-            self._repeats[labels[number][0]] += repeats
-        counting = ~kept
-        counting[again] = False
-        length = pl.lit(pl.Series(batches)).gather("label") if np.ptp(batches) else int(batches[0])
-        cells = (
-            rows.lazy()
-            .with_row_index("place")
-            .filter(pl.Series(counting))
-            .group_by("label", start=pl.col("time") // length * length)
-            .agg(pl.len(), pl.col("place").min())
-            .collect()
-        )
-        for number, start, units, place in cells.iter_rows():
-            key, arm = labels[number]
-            # One stays behind, so that the engine has the batch and the arm to add the rest to.
-            kept[place] = True
-            self._units[key][start, definitions[key].aliases.get(arm, arm)] += units - 1
-        recording.exposures = rows.filter(kept)
-
-    def rejoin(self, runner: Runner) -> None:
-        for key, units in self._units.items():
-            join = runner.shard.roster.experiments[key].join
-            join.counts.exposures += units.total() + self._repeats[key]
-            join.counts.repeated_exposures += self._repeats[key]
-            join.close = partial(_close_with, units, join)  # type: ignore[method-assign]
+    for number, count in enumerate(np.bincount(label[again[~kept[again]]]).tolist()):
+        repeats[labels[number][0]] += count
+    counting = ~kept
+    counting[again] = False
+    length = pl.lit(pl.Series(batches)).gather("label") if np.ptp(batches) else int(batches[0])
+    cells = (
+        rows.lazy()
+        .with_row_index("place")
+        .filter(pl.Series(counting))
+        .group_by("label", start=pl.col("time") // length * length)
+        .agg(pl.len(), pl.col("place").min())
+        .collect()
+    )
+    for number, start, count, place in cells.iter_rows():
+        key, arm = labels[number]
+        # One stays behind, so that the engine has the batch and the arm to add the rest to.
+        kept[place] = True
+        units[key][start][definitions[key].aliases.get(arm, arm)] += count - 1
+    recording.exposures = rows.filter(kept)
+    for key, by_batch in units.items():
+        runner.shard.roster.experiments[key].join.expect_bystanders(by_batch, repeats[key])
 
 
 def _plain_terms(definition: Definition | None, arm: str) -> tuple[int, int] | None:
@@ -99,14 +89,3 @@ def _maybe_among(units: Column, others: Column) -> NDArray[np.bool_]:
     seen = np.zeros(1 << min(30, (16 * len(others)).bit_length()), np.bool_)
     seen[others.view(np.int64) & (len(seen) - 1)] = True
     return seen.take(units.view(np.int64) & (len(seen) - 1))
-
-
-def _close_with(units: Counter[tuple[int, str]], join: Join, until: int) -> Tallies:
-    closed = Join.close(join, until)
-    for start, tallies in closed.items():
-        for arm, (exposures, conversions, total, deviations) in tallies.items():
-            everyone = exposures + units[start, arm]
-            # Their rewards are 0, which moves the mean that the deviations are from.
-            deviations += total * total * (1 / exposures - 1 / everyone)
-            tallies[arm] = Tally(everyone, conversions, total, deviations)
-    return closed

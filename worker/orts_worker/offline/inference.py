@@ -21,6 +21,7 @@ from orts_worker.offline.recording import UNNAMED_GOAL, Recording
 
 _EXPERIMENTS_TOLD = 5
 _CONVERSIONS_PER_BATCH = 4
+_BLANKS = {"NULL", "null", "N/A", "NA", "NaN", "nan", "#N/A", "\\N", "undefined"}
 _CONTROL = re.compile(r"(?i)(?<![a-z])(control|ctrl|baseline|original)(?![a-z])")
 
 
@@ -61,6 +62,8 @@ def infer_experiments(
                 "name the right column with --column arm=HEADER"
             )
         _note_lookalikes("arms", arms[key], findings)
+        if blanks := sorted(arms[key] & _BLANKS):
+            findings.note(f"Took {listed(blanks)} for arms. If that means no arm, empty those cells.")
         settings = counted_upstream.get(key) or {
             "batch": batch,
             "goal": _goal(goals[""] + goals[key], overrides, findings),

@@ -13,12 +13,14 @@ from orts_worker.engine.runner import Runner
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Events, Rows
+from orts_worker.messages.formats import decoder_for
 from orts_worker.messages.outputs import Allocation, ClosedBatch
 from orts_worker.messages.times import parse_duration
-from orts_worker.offline.bystanders import Bystanders
+from orts_worker.offline.bystanders import count_bystanders
 from orts_worker.offline.findings import Findings
 from orts_worker.offline.inference import Overrides, infer_experiments, select_experiments
 from orts_worker.offline.reading.files import read_files
+from orts_worker.offline.reading.formatted import read_formatted
 from orts_worker.offline.reading.moments import Clock
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.recording import Recording
@@ -53,14 +55,7 @@ def replay_files(
     findings: Findings,
     progress: Progress,
 ) -> Replayed:
-    options = options.among(declared or ())
-    if overrides.batch:
-        options = replace(options, batch=parse_duration(overrides.batch))
-    recording = read_files(paths, options, findings, progress)
-    if not len(recording):
-        raise InvalidInput("the files have no rows that can be used")
-    if not recording.arms():
-        raise InvalidInput("the files hold no exposures; if they should, try --column arm=HEADER")
+    recording = _read(paths, declared or {}, options, overrides, findings, progress)
     definitions = (
         infer_experiments(recording, overrides, findings)
         if declared is None
@@ -68,7 +63,7 @@ def replay_files(
     )
     recording.name_goals(definitions, overrides.goal)
     runner, end = Runner(definitions, now=recording.start), recording.end
-    Bystanders(recording, definitions).rejoin(runner)
+    count_bystanders(recording, definitions, runner)
     with ThreadPoolExecutor() as beside:
         noting = beside.submit(note_uncounted, recording, definitions, findings)
         _feed(runner, recording, findings, progress)
@@ -80,6 +75,30 @@ def replay_files(
         # Whatever the files' split earned was not our doing.
         allocation.gain = None
     return Replayed(definitions, allocations, runner.batches, recording.clock)
+
+
+def _read(
+    paths: Sequence[Path],
+    declared: Mapping[str, Definition],
+    options: ReadOptions,
+    overrides: Overrides,
+    findings: Findings,
+    progress: Progress,
+) -> Recording:
+    if options.format:
+        if options != ReadOptions(format=options.format, skip_unreadable=options.skip_unreadable):
+            raise InvalidInput("--format says where every field lies, so give no other option about reading")
+        goals = {overrides.goal} if overrides.goal else {each.goal or "" for each in declared.values()}
+        recording = read_formatted(paths, decoder_for(options.format), goals or None, findings, progress)
+        hint = f"see that they are in the format {options.format}"
+    else:
+        batch = parse_duration(overrides.batch) if overrides.batch else None
+        recording = read_files(paths, replace(options.among(declared), batch=batch), findings, progress)
+        hint = "try --column arm=HEADER, or --format for a vendor's events"
+    if not recording.arms():
+        lack = "hold no exposures" if len(recording) else "have no rows that can be used"
+        raise InvalidInput(f"the files {lack}; if they should, {hint}")
+    return recording
 
 
 def _feed(runner: Runner, recording: Recording, findings: Findings, progress: Progress) -> None:

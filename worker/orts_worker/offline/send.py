@@ -14,6 +14,7 @@ from orts_worker.engine.shard import Shard
 from orts_worker.messages import native
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.formats import native_topics
 from orts_worker.messages.times import HOUR, format_time
 from orts_worker.offline.findings import Findings, counted, listed
 from orts_worker.offline.inference import declared_among
@@ -49,18 +50,12 @@ def _native_topic(control: Control) -> str:
     settings = control.settings
     if not control.declared:
         raise InvalidInput(f"{settings.name} has no experiments; declare them first with `orts-worker apply`")
-    topic = next((topic for topic in settings.sources if _is_native(topic, settings.event_format)), None)
+    topic = next(iter(native_topics(settings.event_format, settings.sources)), None)
     if topic is None:
         raise InvalidInput("send writes native messages, and none of the event topics has that format")
     if topic not in control.partitions:
         raise Failure(f"there is no topic {topic}")
     return topic
-
-
-def _is_native(topic: str, setting: str) -> bool:
-    entries = (entry.rpartition("=") for entry in setting.split(","))
-    formats = {name.strip(): chosen.strip().lower() for name, _, chosen in entries if chosen.strip()}
-    return formats.get(topic, formats.get("", "native")) == "native"
 
 
 def _check_fit(recording: Recording, declared: Mapping[str, Definition], findings: Findings) -> None:

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 import polars as pl
 
 from orts_worker.messages.definitions import Definition
+from orts_worker.messages.limits import MAX_LINKS_PER_ID
+from orts_worker.messages.times import DAY
 from orts_worker.offline.findings import Findings, counted, listed
+from orts_worker.offline.reading.gather import usual_batch
 from orts_worker.offline.recording import Recording
 
 
@@ -30,11 +33,7 @@ def note_uncounted(recording: Recording, definitions: Mapping[str, Definition], 
     if conversions.is_empty():
         return
 
-    both_ways = pl.concat(
-        [recording.links.select("unit", "other"), recording.links.select(unit="other", other="unit")]
-    )
-    linked = conversions.join(both_ways, on="unit").with_columns(unit="other").drop("other")
-    under_any_id = pl.concat([conversions, linked])
+    under_any_id = _under_any_id(conversions, recording.links)
     converters = recording.exposures.lazy().join(under_any_id.lazy(), on="unit", how="semi").collect()
     first = (
         _labelled(converters, recording.exposure_labels, "experiment", "arm")
@@ -55,8 +54,25 @@ def note_uncounted(recording: Recording, definitions: Mapping[str, Definition], 
     findings.note(
         f"Of {counted(len(conversions), 'conversion')}, {before + after:,} fell outside the window "
         f"({before:,} before the unit's first exposure, {after:,} too long after it) "
-        f"and {len(conversions) - len(cases):,} had no exposure."
+        f"and {len(conversions) - len(cases):,} came from units that were never exposed."
     )
+    if not len(cases):
+        findings.note("See that exposures and conversions spell a unit alike: 0042 is not 42.")
+    elif before and usual_batch(conversions["time"]) == DAY != usual_batch(recording.exposures["time"]):
+        findings.note(
+            "The conversions have dates alone, which mean midnight, so those on the day of the exposure "
+            "come before it and do not count. Give them times."
+        )
+
+
+def _under_any_id(conversions: pl.DataFrame, links: pl.DataFrame) -> pl.DataFrame:
+    """Links are followed as the engine follows them: for two steps, and not through a placeholder id."""
+    both_ways = pl.concat([links.select("unit", "other"), links.select(unit="other", other="unit")]).unique()
+    both_ways = both_ways.filter(pl.len().over(end) <= MAX_LINKS_PER_ID for end in ("unit", "other"))
+    steps = [conversions]
+    for _ in range(2):
+        steps.append(steps[-1].join(both_ways, on="unit").with_columns(unit="other").drop("other"))
+    return pl.concat(steps)
 
 
 def _labelled(rows: pl.DataFrame, labels: list[tuple[str, str]], *names: str) -> pl.DataFrame:

@@ -4,7 +4,7 @@ from orts_worker.messages.formats.counts import check_arm_counts
 from orts_worker.messages.formats.decoder import Decoder
 from orts_worker.messages.formats.event_times import EARLIEST, UNREADABLE, parse_time, parse_times
 from orts_worker.messages.formats.registry import RegistryUnavailable
-from orts_worker.messages.formats.setting import decoders_for
+from orts_worker.messages.formats.setting import decoder_for, decoders_for, native_topics
 
 __all__ = [
     "EARLIEST",
@@ -12,7 +12,9 @@ __all__ = [
     "Decoder",
     "RegistryUnavailable",
     "check_arm_counts",
+    "decoder_for",
     "decoders_for",
+    "native_topics",
     "parse_time",
     "parse_times",
 ]

@@ -12,10 +12,23 @@ from orts_worker.messages.yaml_types import suggestion
 
 
 def decoders_for(setting: str, topics: Sequence[str], registry_url: str | None = None) -> dict[str, Decoder]:
-    """Each topic's decoder, from a setting such as `clicks=segment,orders=./orders.yaml,native`."""
     registry = Registry(registry_url)
-    decoder_of = cache(lambda name: Decoder(load_mapping(_mapping_file(name)), registry))
-    chosen: dict[str, Decoder] = {}
+    decoder_of = cache(lambda file: Decoder(load_mapping(file), registry))
+    return {topic: decoder_of(file) for topic, file in _mapping_files(setting, topics).items()}
+
+
+def decoder_for(name: str) -> Decoder:
+    """The decoder of one preset or mapping file, with no schema registry."""
+    return Decoder(load_mapping(_mapping_file(name)), Registry(None))
+
+
+def native_topics(setting: str, topics: Sequence[str]) -> list[str]:
+    return [topic for topic, file in _mapping_files(setting, topics).items() if file == PRESETS["native"]]
+
+
+def _mapping_files(setting: str, topics: Sequence[str]) -> dict[str, Path]:
+    """Each topic's mapping, from a setting such as `clicks=segment,orders=./orders.yaml,native`."""
+    chosen: dict[str, Path] = {}
     for entry in filter(str.strip, setting.split(",")):
         topic, _, name = map(str.strip, entry.partition("=") if "=" in entry else ("", "", entry))
         if topic and topic not in topics:
@@ -24,8 +37,8 @@ def decoders_for(setting: str, topics: Sequence[str], registry_url: str | None =
         if topic in chosen:
             which = repr(topic) if topic else "the topics that are not named; write TOPIC=FORMAT"
             raise InvalidInput(f"two formats are set for {which}")
-        chosen[topic] = decoder_of(name)
-    return {topic: chosen.get(topic) or chosen.get("") or decoder_of("native") for topic in topics}
+        chosen[topic] = _mapping_file(name)
+    return {topic: chosen.get(topic) or chosen.get("") or PRESETS["native"] for topic in topics}
 
 
 def _mapping_file(name: str) -> Path:

@@ -24,8 +24,7 @@ def read_files(
     paths: Sequence[Path], options: ReadOptions, findings: Findings, progress: Progress
 ) -> Recording:
     findings.paths, findings.skip_unreadable = paths, options.skip_unreadable
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise InvalidInput("a file is given twice, which would count its rows twice")
+    tables.check_paths(paths)
     opened = [_open(path, at << LINE_BITS, options, findings) for at, path in enumerate(paths)]
     headers = list(dict.fromkeys(header for table in opened for header in table.headers))
     for role, header in options.columns:
@@ -58,15 +57,13 @@ def read_files(
 
 
 def _open(path: Path, first_row: int, options: ReadOptions, findings: Findings) -> tables.Table:
-    if not path.is_file():
-        raise InvalidInput(f"{path} is not a file" if path.exists() else f"there is no file {path}")
     with tables.explained(path):
         match tables.kind_of(path):
             case ".parquet" | ".pq":
                 return tables.open_parquet(path)
             case ".xlsx":
                 return tables.open_workbook(path, options.columns)
-            case ".jsonl" | ".ndjson" | ".json":
+            case kind if kind in tables.JSON_LINES:
                 return JsonLines(path, options.columns, first_row, findings)
             case ".csv" | ".tsv" | ".txt":
                 return tables.open_delimited(path, options.columns)

@@ -71,7 +71,7 @@ class Gatherer:
                 "Most periods hold only one arm, which compares nothing. If the arms ran side by side, "
                 "put them together with --batch, or ignore the times with --column time=."
             )
-        exposures, conversions, links = map(_in_time_order, (self._exposures, self._conversions, self._links))
+        exposures, conversions, links = map(in_time_order, (self._exposures, self._conversions, self._links))
         labels = list(self._exposure_labels), list(self._conversion_labels)
         return Recording(exposures, labels[0], conversions, labels[1], links, messages, clock)
 
@@ -160,7 +160,7 @@ class Gatherer:
         rows = self._with_arms(sheet, rows)
         labels = [(names.experiment or self._experiment, names.arm) for names in sheet.names]
         self._exposures.append(
-            _relabelled(rows, labels, self._exposure_labels).select(self._exposures[0].columns)
+            relabelled(rows, labels, self._exposure_labels).select(self._exposures[0].columns)
         )
         return rows
 
@@ -168,7 +168,7 @@ class Gatherer:
         self._append_conversions(rows, [(shapes.goal_of(names), names.experiment) for names in sheet.names])
 
     def _append_conversions(self, rows: pl.DataFrame, labels: Sequence[tuple[str, str]]) -> None:
-        rows = _relabelled(rows, labels, self._conversion_labels)
+        rows = relabelled(rows, labels, self._conversion_labels)
         self._conversions.append(rows.select(name for name in self._conversions[0].columns if name in rows))
 
     def _with_arms(self, sheet: Sheet, rows: pl.DataFrame) -> pl.DataFrame:
@@ -193,7 +193,7 @@ def _among(labels: Sequence[bool]) -> pl.Expr:
     return pl.lit(pl.Series(labels, dtype=pl.Boolean)).gather(_label)
 
 
-def _relabelled(
+def relabelled(
     rows: pl.DataFrame, labels: Sequence[tuple[str, str]], known: dict[tuple[str, str], int]
 ) -> pl.DataFrame:
     """Move from the file's labels to the recording's, which gains only those that are in use."""
@@ -203,6 +203,6 @@ def _relabelled(
     return rows.with_columns(pl.Series("label", new).gather(rows["label"]))
 
 
-def _in_time_order(frames: list[pl.DataFrame]) -> pl.DataFrame:
+def in_time_order(frames: list[pl.DataFrame]) -> pl.DataFrame:
     frame = pl.concat(frames, how="diagonal", rechunk=False)
     return frame if frame["time"].is_sorted() else frame.sort("time", maintain_order=True)

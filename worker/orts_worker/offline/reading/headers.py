@@ -35,14 +35,14 @@ def plain(text: str) -> str:
     return re.sub(r"[\W_]", "", text.casefold())
 
 
-def parse_columns(texts: Sequence[str]) -> list[tuple[str, str]]:
+def parse_columns(texts: Sequence[str]) -> tuple[tuple[str, str], ...]:
     columns = []
     for text in texts:
         role, equals, header = text.partition("=")
         if not equals or role.strip() not in ROLES:
             raise InvalidInput(f"--column takes NAME=HEADER, not {text!r}; the names are {', '.join(ROLES)}")
         columns.append((role.strip(), header.strip()))
-    return columns
+    return tuple(columns)
 
 
 def find_header(headers: Sequence[str], wanted: str) -> int | None:

@@ -17,6 +17,7 @@ from orts_worker.offline.reading.headers import candidates
 # Holds whatever a line has after its last column.
 OVERFLOW = "overflow"
 CHUNK_ROWS = 250_000
+JSON_LINES = (".jsonl", ".ndjson", ".json")
 _HEAD_BYTES = 1 << 20
 _TITLE_ROWS = 50
 Named = Sequence[tuple[str, str]]
@@ -37,6 +38,14 @@ class Table:
     def chunks(self, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
         extra = [OVERFLOW] if self.separator else []
         yield from self.cells.select("line", *columns, *extra).collect_batches(chunk_size=CHUNK_ROWS)
+
+
+def check_paths(paths: Sequence[Path]) -> None:
+    for path in paths:
+        if not path.is_file():
+            raise InvalidInput(f"{path} is not a file" if path.exists() else f"there is no file {path}")
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InvalidInput("a file is given twice, which would count its rows twice")
 
 
 def kind_of(path: Path) -> str:

@@ -1,0 +1,46 @@
+import gzip
+import json
+
+import pytest
+
+from orts_worker.messages.errors import InvalidInput
+from tests.messages.formats.vendors import TRACKED, VIEWED
+
+CONTROL = VIEWED | {"properties": {"experiment_id": "button", "variation_id": "control"}}
+LONG_AGO = {"timestamp": "2024-03-01T10:00:00Z"}
+
+
+def test_a_vendors_export_replays_with_its_logins(write, replay):
+    """The purchase is made on a second device, which only the account ties to the first."""
+    views = [VIEWED, VIEWED, CONTROL | {"anonymousId": "c"}, VIEWED | {"anonymousId": None}]
+    later = [
+        TRACKED | {"anonymousId": "phone", "userId": "v"},
+        {"type": "identify", "anonymousId": "u", "userId": "v"},
+        TRACKED | {"event": "Scrolled", "properties": {"value": "far"}},
+    ]
+    packed = gzip.compress("\r\n\r\n".join(json.dumps(event | LONG_AGO) for event in later).encode())
+    files = write("b.jsonl.gz", packed), write("a.jsonl", [event | LONG_AGO for event in views])
+    result = replay(*files, "--format", "segment", "--goal", "purchase")
+    assert result.counts == {"control": (1, 0), "green": (1, 1)}
+    assert "0 came from units that were never exposed" in result.told
+    assert "Left out 1 row:" in result.told
+    assert "(anonymousId or userId) is missing (a.jsonl, line 4)" in result.told
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["a.jsonl"], "--format for a vendor's events"),
+        (["a.jsonl", "--format", "amplitude"], "see that they are in the format amplitude"),
+        (["a.jsonl", "--format", "segmnt"], "did you mean 'segment'"),
+        (["a.jsonl", "--format", "segment", "--column", "arm=x"], "no other option"),
+        (["a.csv", "--format", "segment"], "JSON Lines"),
+        (["empty.jsonl", "--format", "segment"], "empty"),
+    ],
+)
+def test_a_wrong_format_is_explained(write, replay, arguments, words):
+    write("a.jsonl", [VIEWED | LONG_AGO])
+    write("a.csv", "arm\n")
+    write("empty.jsonl", "\n")
+    with pytest.raises(InvalidInput, match=words):
+        replay(*arguments)
