@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.servers import free_port
+
 PRELUDE = """
 import logging
 from orts_worker.stream.logs import configure_worker_logs
@@ -66,3 +68,10 @@ def test_a_healthy_worker_says_next_to_nothing(deployment):
     assert {entry["level"] for entry in said} == {"info"}
     assert "ready" in [entry["message"] for entry in said]
     assert len(said) <= 4
+
+
+def test_a_workers_last_word_is_in_the_form_of_its_log(deployment):
+    deployment.configure(redis_url=f"redis://127.0.0.1:{(port := free_port())}/0")
+    [entry] = entries(deployment.run("run", status=1).stderr)
+    assert entry["level"] == "error"
+    assert f"127.0.0.1:{port}" in entry["message"]

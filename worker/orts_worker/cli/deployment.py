@@ -60,7 +60,7 @@ def apply(
 @with_settings
 def status(
     settings: Settings,
-    key: Annotated[str | None, Argument(metavar="[KEY]", help="One experiment, in full.")] = None,
+    key: Annotated[str | None, Argument(metavar="KEY", help="One experiment, in full.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one allocation message per line.")] = False,
 ) -> None:
     """Show where the traffic goes, and why.

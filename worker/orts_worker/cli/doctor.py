@@ -16,7 +16,7 @@ _COLOURS = {"ok": "green", "note": "cyan", "warning": "yellow", "problem": "bold
 @with_settings
 def doctor(
     settings: Settings,
-    key: Annotated[str | None, Argument(metavar="[KEY]", help="Explain only this experiment.")] = None,
+    key: Annotated[str | None, Argument(metavar="KEY", help="Explain only this experiment.")] = None,
 ) -> None:
     """Check the servers, the workers and the events, and say why an experiment has not moved.
 

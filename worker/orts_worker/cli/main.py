@@ -44,9 +44,13 @@ def _overall(
 
 def main() -> None:
     # A failure reaches the user as one line of ours, not as the libraries' attempts.
-    logging.getLogger().addHandler(logging.NullHandler())
+    logging.getLogger().addHandler(silence := logging.NullHandler())
     try:
         app()
     except (Failure, OSError) as failure:
-        print(f"error: {failure}", file=sys.stderr)
+        if silence in logging.getLogger().handlers:
+            print(f"error: {failure}", file=sys.stderr)
+        else:
+            # A worker has set up its log, and whatever reads that expects every line in its form.
+            logging.getLogger(__name__).error("%s", failure)
         sys.exit(2 if isinstance(failure, InvalidInput) else 1)

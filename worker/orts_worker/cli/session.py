@@ -1,5 +1,6 @@
 """What the commands share: reaching the deployment, and asking before what cannot be undone."""
 
+import signal
 import sys
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -35,11 +36,15 @@ def in_deployment(
 def confirm(question: str, yes: bool) -> None:
     if yes:
         return
+    # asyncio's own handler would put Ctrl-C off until the question had been answered.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         agreed = typer.confirm(f"{question} This cannot be undone.", err=True)
     except typer.Abort:
         print(file=sys.stderr)
         raise InvalidInput("no answer, so nothing was done; give --yes to go on without one") from None
+    finally:
+        signal.signal(signal.SIGINT, handler)
     if not agreed:
         raise Failure("nothing was done")
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from orts_worker.cli.options import with_settings
-from orts_worker.cli.session import Key, Yes, confirm, in_deployment
+from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell
 from orts_worker.engine import orders
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.stream.settings import Settings
@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 
 Arm = Annotated[str, Option("--arm", metavar="ARM", help="The arm.", show_default=False)]
 OneArm = Annotated[str | None, Option("--arm", metavar="ARM", help="This arm alone.")]
+
+_STILL_PENDING = (
+    "Stopped waiting, but a command that was sent is still pending and will take effect. "
+    "`orts-worker status KEY` lists it once it has."
+)
 
 
 @with_settings
@@ -107,10 +112,19 @@ def reset(settings: Settings, key: Key, arm: OneArm = None, yes: Yes = False) ->
 
 
 def _order(settings: Settings, key: str, order: orders.Order, question: str = "", yes: bool = True) -> None:
+    from asyncio import CancelledError
+
     async def work(control: "Control") -> str:
         control.declaration(key)
         confirm(question.format(key), yes)
-        return await control.command(key, order)
+        if isinstance(order, orders.Close | orders.Reset):
+            # These are not sent until there is a worker, so Ctrl-C in this wait leaves nothing pending.
+            await control.require_worker(control.shard_of(key))
+        try:
+            return await control.command(key, order)
+        except CancelledError:
+            tell(_STILL_PENDING)
+            raise
 
     print(f"{key}: {in_deployment(settings, work)}")
 

@@ -1,0 +1,77 @@
+"""Commands that meet a backlog, a question or Ctrl-C."""
+
+import json
+import signal
+import subprocess
+from functools import partial
+
+import pytest
+from redis import Redis
+
+from tests.plain import T0, exposure
+from tests.servers import wait_for
+from tests.stream.deployment import COMMAND
+
+pytestmark = pytest.mark.real_servers
+
+SHOP = {"shop": {"arms": ["A", "B"], "goal": "buy"}}
+BACKLOG = 30_000
+
+
+def begin(deployment, *arguments):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    # A shell's background jobs ignore SIGINT, and pass that on.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(
+        [*COMMAND, *arguments], env=deployment.environment, text=True, preexec_fn=heed, **pipes
+    )
+    deployment.stack.enter_context(process)
+    deployment.stack.callback(process.kill)
+    return process
+
+
+def sent(deployment, *arguments):
+    """A command that is in the shard log, and waits for its reply."""
+    before = deployment.log_length()
+    process = begin(deployment, *arguments)
+    wait_for(lambda: deployment.log_length() > before)
+    return process
+
+
+def test_disable_overtakes_a_backlog_and_a_close_that_outlives_ctrl_c(deployment):
+    deployment.configure(session_timeout="60s")
+    deployment.event_topics(events=1)
+    deployment.apply(SHOP)
+    worker = deployment.start_worker()
+    # Padded, so that reading them takes dozens of fetches.
+    backlog = [
+        json.dumps(exposure("shop", "A", n, T0) | {"page": "x" * 1_000}).encode() for n in range(BACKLOG)
+    ]
+    wait_for(lambda: deployment.allocations("shop"))
+    worker.process.send_signal(signal.SIGSTOP)
+    # However long the sending takes, the worker must still pass for alive.
+    with Redis.from_url(deployment.servers.redis_url) as redis:
+        assert all(map(redis.persist, redis.keys(f"{deployment.name}:*alive")))
+    deployment.send(backlog)
+    closing = sent(deployment, "close", "shop", "--yes")
+    closing.send_signal(signal.SIGINT)
+    assert closing.wait(30) == 130
+    assert "still pending" in closing.stderr.read()
+    disabling = sent(deployment, "disable", "shop", "--arm", "B")
+    worker.process.send_signal(signal.SIGCONT)
+
+    assert disabling.wait(60) == 0
+    wait_for(lambda: deployment.batches("shop") == {T0: {"A": (BACKLOG, 0)}})
+    first = next(allocation for allocation in deployment.allocations("shop") if not allocation["shares"]["B"])
+    assert first["events"]["exposures"] < BACKLOG / 2
+
+
+def test_ctrl_c_at_the_question_does_nothing(deployment):
+    deployment.apply(SHOP)
+    asking = begin(deployment, "remove", "shop")
+    while asking.stderr.read(1) not in "]":
+        pass
+    asking.send_signal(signal.SIGINT)
+    assert asking.wait(10) == 2
+    assert "nothing was done" in asking.stderr.read()
+    assert deployment.apply(SHOP, "--dry-run").stdout == "shop: unchanged\n"
