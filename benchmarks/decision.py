@@ -50,7 +50,8 @@ def seconds_per_decision(make, arms, batches, repeats):
 
 def squared_errors(arms, batches, rng):
     """Ours, and what the peer's plain draws give on average, each summed over the arms."""
-    bandit = OddsRatioTS().preview(batches)
+    bandit = OddsRatioTS()
+    bandit.update_all(batches)
     mean, covariance = bandit.belief(arms)
     values, vectors = np.linalg.eigh(covariance)
     root = (vectors * np.sqrt(np.abs(values))).T.astype(np.float32)

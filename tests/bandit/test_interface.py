@@ -74,11 +74,11 @@ def test_a_restored_policy_goes_on_bit_for_bit(make):
 
 
 @every_policy
-def test_copies_and_previews_leave_the_original_alone(make):
+def test_copies_leave_the_original_alone(make):
     policy = taught(make(), THREE_ARMS)
     before, batch = policy.state(), {"A": (500, 9), "D": (500, 30)}
     copy = taught(policy.copy(), batch)
-    assert policy.preview([batch]).state() == copy.state() != before
+    assert copy.state() != before
     assert policy.skip_reason(batch) is None
     copy = policy.copy()
     copy.drop("B")

@@ -102,13 +102,15 @@ def test_a_warm_start_keeps_only_the_contrasts():
 
 
 @pytest.mark.parametrize("name", ["or-ts", "or-ts, decay", "or-ts, auto", "value"])
-def test_a_preview_of_many_batches_is_close_to_learning_them_in_turn(name):
+def test_many_batches_fitted_jointly_are_close_to_learning_them_in_turn(name):
     rng = np.random.default_rng(3)
     batches = [conversions(rng, [0, 0.1, -0.1], rng.integers(0, 2000, 3)) for _ in range(200)]
     batches[77] = {"arm-0": (5, 0), "never fitted": (5, 0)}
     batches[150]["late"] = (4000, 200)
     make = RATIO_POLICIES[name]
-    ahead, in_turn = (bandit.contrasts() for bandit in (make().preview(batches), taught(make(), *batches)))
+    jointly = make()
+    assert jointly.update_all(batches, runs=32) == make().update_all(batches)
+    ahead, in_turn = jointly.contrasts(), taught(make(), *batches).contrasts()
     # Within a run, auto decay cannot see when a jump came.
     assert_same_contrasts(ahead, in_turn, within=0.3 if "auto" in name else 0.15)
 

@@ -53,12 +53,9 @@ class Policy(ABC):
         """Why `update` would skip this batch, if it would."""
         return self.copy()._learn(batch)
 
-    def preview(self, batches: Iterable[Batch]) -> Self:
-        """A copy that has also learnt from these batches."""
-        ahead = self.copy()
-        for batch in batches:
-            ahead.update(batch)
-        return ahead
+    def update_all(self, batches: Sequence[Batch], runs: int | None = None) -> list[bool]:
+        """`update` with each batch. With `runs`, a policy that can fits them jointly in that many steps."""
+        return [self.update(batch) for batch in batches]
 
     def rank(self, arms: Sequence[str]) -> Ranking:
         """Each arm's chance of being the best of those that can be compared, and its expected loss."""

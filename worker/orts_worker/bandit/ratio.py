@@ -1,10 +1,10 @@
 """Policies that remember contrasts alone and give every batch a level of its own."""
 
-import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from orts_worker.bandit.laplace import DEFAULT_PRIOR, Cells, LaplacePolicy, Prio
 from orts_worker.bandit.likelihoods import Likelihood
 from orts_worker.bandit.packing import pack, unpack
 from orts_worker.bandit.policy import SkipReason
-
-PREVIEW_RUNS = 32
 
 
 class RatioPolicy(LaplacePolicy):
@@ -48,15 +46,19 @@ class RatioPolicy(LaplacePolicy):
         covariance = covariance - covariance.mean(axis=0)
         return mean - mean.mean(), covariance - covariance.mean(axis=1, keepdims=True)
 
-    def preview(self, batches: Iterable[Batch]) -> Self:
-        """A copy that has also learnt from these batches. Many are fitted jointly, in runs."""
-        ahead, batches = self.copy(), list(batches)
-        length = max(1, math.ceil(len(batches) / PREVIEW_RUNS))
-        for start in range(0, len(batches), length):
-            read = map(ahead._read, batches[start : start + length])
+    def update_all(self, batches: Sequence[Batch], runs: int | None = None) -> list[bool]:
+        # Under the flat prior, whether a batch has a fit depends on the batches before it.
+        if runs is None or self.prior == "flat":
+            return super().update_all(batches)
+        if runs < 1:
+            raise ValueError(f"runs must be 1 or more, not {runs}")
+        fitted = []
+        for start, end in pairwise(number * len(batches) // runs for number in range(runs + 1)):
+            read = list(map(self._read, batches[start:end]))
+            fitted += [not isinstance(cells, str) for cells in read]
             if run := [cells for cells in read if not isinstance(cells, str)]:
-                ahead._absorb(run)
-        return ahead
+                self._absorb(run)
+        return fitted
 
     @abstractmethod
     def _read(self, batch: Batch) -> Cells | SkipReason: ...

@@ -11,12 +11,11 @@ from orts_worker.bandit import DiscountedTS, Policy, Ranking, ramped, restore
 from orts_worker.bandit.checks.effects import Effects
 from orts_worker.bandit.checks.rules import Streaks
 from orts_worker.bandit.checks.waste import Waste
-from orts_worker.bandit.lookahead import look_ahead
 from orts_worker.engine import figures
 from orts_worker.engine.batch import Batch
 from orts_worker.engine.findings import Findings, Progress
 from orts_worker.engine.maturity import Maturity
-from orts_worker.engine.policies import informs, new_policy, new_yardstick, scale_of, teach
+from orts_worker.engine.policies import informs, look_ahead, new_policy, new_yardstick, scale_of, teach
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import Advice, Allocation, Checks, Interval
 
@@ -163,9 +162,7 @@ class Learner:
         definition, progress = self._definition, self._findings.progress.copy()
         self._maturity.watch(batches, definition.batch_us)
         levelled = self._maturity.levelled(batches, definition.batch_us)
-        policy, fitted = look_ahead(
-            self._policy, [batch.arms for batch in levelled], definition.reward == "value"
-        )
+        policy, fitted = look_ahead(self._policy, levelled, definition)
         for batch in compress(levelled, fitted):
             progress.add(batch, informs(batch, definition))
         if progress.batches > self._findings.progress.batches:

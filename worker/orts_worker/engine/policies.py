@@ -1,5 +1,6 @@
 """The policy that a definition asks for, and the yardstick that the checks measure with."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orts_worker.bandit import BetaTS, DiscountedTS, FullTS, OddsRatioTS, Policy, SkipReason, ValueRatioTS
@@ -36,11 +37,20 @@ def scale_of(definition: Definition) -> Scale:
 
 def teach(policy: Policy, batch: Batch, definition: Definition) -> SkipReason | None:
     """Update a policy with the reward that the definition names."""
-    cells: dict[str, Any] = batch.arms
-    if definition.reward == "conversion":
-        cells = {arm: tally[:2] for arm, tally in batch.arms.items()}
-    policy.update(cells)
+    policy.update(_rewards(batch, definition))
     return policy.last_skip
+
+
+def look_ahead(policy: Policy, batches: Sequence[Batch], definition: Definition) -> tuple[Policy, list[bool]]:
+    """A copy that has also learnt from open batches, and whether each was fitted."""
+    ahead = policy.copy()
+    # A joint fit costs little more than one batch's. It holds the effects still, so `auto` needs two in turn.
+    runs = 2 if definition.decay == "auto" else 1
+    return ahead, ahead.update_all([_rewards(batch, definition) for batch in batches], runs)
+
+
+def _rewards(batch: Batch, definition: Definition) -> Mapping[str, Any]:
+    return batch.arms if definition.reward == "value" else {arm: t[:2] for arm, t in batch.arms.items()}
 
 
 def informs(batch: Batch, definition: Definition) -> bool:
