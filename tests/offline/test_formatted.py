@@ -4,16 +4,18 @@ import json
 import pytest
 
 from orts_worker.messages.errors import InvalidInput
-from tests.messages.formats.vendors import TRACKED, VIEWED
+from tests.messages.formats.test_doc_examples import blocks
+from tests.messages.formats.vendors import FLAG_CALLED, TRACKED, VIEWED
 
 CONTROL = VIEWED | {"properties": {"experiment_id": "button", "variation_id": "control"}}
 LONG_AGO = {"timestamp": "2024-03-01T10:00:00Z"}
 
 
 def test_a_vendors_export_replays_with_its_logins(write, replay):
-    """The purchase is made on a second device, which only the account ties to the first."""
+    """A second device, which only the account ties to the first, is the same unit."""
     views = [VIEWED, VIEWED, CONTROL | {"anonymousId": "c"}, VIEWED | {"anonymousId": None}]
     later = [
+        VIEWED | {"anonymousId": "phone"},
         TRACKED | {"anonymousId": "phone", "userId": "v"},
         {"type": "identify", "anonymousId": "u", "userId": "v"},
         TRACKED | {"event": "Scrolled", "properties": {"value": "far"}},
@@ -25,6 +27,20 @@ def test_a_vendors_export_replays_with_its_logins(write, replay):
     assert "0 came from units that were never exposed" in result.told
     assert "Left out 1 row:" in result.told
     assert "(anonymousId or userId) is missing (a.jsonl, line 4)" in result.told
+
+
+def test_the_manuals_mapping_makes_arms_of_an_on_off_flag(write, replay):
+    [mapping] = [block for block in blocks("formats.md", "yaml") if "posthog" in block]
+    calls = [
+        FLAG_CALLED
+        | LONG_AGO
+        | {"distinct_id": unit, "properties": {"$feature_flag": "e", "$feature_flag_response": answer}}
+        for unit, answer in enumerate([True, True, False, None])
+    ]
+    declared = write("e.yaml", "experiments: {e: {arms: [false, true], goal: purchase}}")
+    result = replay(write("a.jsonl", calls), "--format", write("m.yaml", mapping), "--experiments", declared)
+    assert result.counts == {"false": (1, 0), "true": (2, 0)}
+    assert "Left out" not in result.told
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ HEADER = "date,arm,exposures,conversions\n"
         CLEAN.replace("date,arm,exposures", "Date (UTC), Variant ,Total Visitors"),
         CLEAN.replace("12000,1300", '"12,000","1,300"'),
         CLEAN.replace("12000,1300", "1.2e4,1300.0"),
+        CLEAN.replace("12000,1300", "1.200E+04,1.300E+03"),
         CLEAN.replace(",", ";").replace("12000;1300", "12.000;1.300"),
         CLEAN.replace(",", ";").replace("12000;1300", "12\u00a0000;1'300,00"),
     ],
@@ -60,6 +61,27 @@ def test_the_same_table_saved_another_way(write, replay, text):
 )
 def test_spellings_of_a_time(write, replay, cell, time):
     assert replay(write("c.csv", f"{HEADER}{cell},A,10,1\n")).only["batches"]["last"] == time
+
+
+def test_ids_that_a_spreadsheet_rounded_are_not_merged(write, replay):
+    name = write("c.csv", "user_id,arm,converted\n12E345,A,1\n1.23457E+18,A,0\n1.23457E+18,B,1\n")
+    with pytest.raises(InvalidInput, match=r"line 3: a spreadsheet has rounded.*1 more row"):
+        replay(name)
+    assert replay(name, "--skip-unreadable").counts == {"A": (1, 1)}
+
+
+def test_no_name_brings_terminal_codes(write, replay):
+    result = replay(write("c.csv", f"{CLEAN}2024-03-14,\x1b[32mA,9,1\n"))
+    assert list(result.counts) == ["A", "B"]
+    assert "control character, such as a line break (c.csv, line 4)" in result.told
+    event = {"type": "exposure", "experiment": "\x1b[2J", "arm": "A", "unit": 1, "time": "2024-03-14"}
+    with pytest.raises(InvalidInput, match=r"'\\x1b\[2J' has a control character"):
+        replay(write("e.jsonl", [event]), "--format", "native")
+
+
+def test_summing_running_totals_is_told(write, replay):
+    assert "several running totals" not in replay(write("c.csv", CLEAN), "--cumulative").told
+    assert "several running totals" in replay(write("c.csv", f"{CLEAN}2024-03-14,A,9,1"), "--cumulative").told
 
 
 def test_json_lines_as_windows_saves_them(write, replay):

@@ -1,6 +1,5 @@
 """The experiments file: the YAML that `apply` and `replay` read."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from msgspec.structs import fields
 
 from orts_worker.messages.definitions import Definition, Duration, Name
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.limits import MAX_EXPERIMENTS
+from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_EXPERIMENTS
 from orts_worker.messages.times import MILLISECOND, format_duration, parse_duration
 from orts_worker.messages.yaml_file import Tree, convert, read_yaml
 from orts_worker.messages.yaml_types import NULLS, suggestion
@@ -20,7 +19,6 @@ Discount = Annotated[
 
 _KEYS = {field.name for field in fields(Definition)} | {"discount"}
 _DURATIONS = {f.name: f.default for f in fields(Definition) if f.type in (Duration, Duration | None)}
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def load_experiments(path: Path | str) -> dict[str, Definition]:
@@ -63,7 +61,7 @@ def _definition(name: str, settings: Tree) -> Definition:
         "warm_start": definition.warm_start,
     }
     for key, texts in names.items():
-        for text in filter(_CONTROL.search, texts):
+        for text in filter(CONTROL_CHARACTER.search, texts):
             raise InvalidInput(f"{where}: {key}: {text!r} has a control character")
     return definition
 

@@ -1,5 +1,9 @@
 """Limits on input, set well above real use."""
 
+import re
+
+# No declared name may hold one, so names are safe to print.
+CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 MAX_RECORD_BYTES = 1 << 20
 MAX_NESTING = 64
 MAX_NAME_LENGTH = 200

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.limits import MAX_ARMS, MAX_EXPERIMENTS
+from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_ARMS, MAX_EXPERIMENTS
 from orts_worker.messages.times import DAY, HOUR, format_duration
 from orts_worker.offline.findings import Findings, counted, listed
 from orts_worker.offline.reading.gather import usual_batch
@@ -61,6 +61,8 @@ def infer_experiments(
                 f"{key!r} would have {len(arms[key]):,} arms, and the limit is {MAX_ARMS:,}; "
                 "name the right column with --column arm=HEADER"
             )
+        for name in filter(CONTROL_CHARACTER.search, [key, *arms[key]]):
+            raise InvalidInput(f"the name {name!r} has a control character; declare the --experiments")
         _note_lookalikes("arms", arms[key], findings)
         if blanks := sorted(arms[key] & _BLANKS):
             findings.note(f"Took {listed(blanks)} for arms. If that means no arm, empty those cells.")

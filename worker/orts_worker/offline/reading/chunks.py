@@ -12,6 +12,7 @@ from orts_worker.offline.reading.moments import quick_times
 from orts_worker.offline.reading.tables import OVERFLOW, Table
 
 _MOST_LABELS = 200_000
+_ROUNDED_SAMPLE = 1_000
 _IDS = ("unit", "other", "id")
 COUNTS = ("exposures", "conversions")
 NUMBERS = (*COUNTS, "value", "value_sum", "value_sum_squares")
@@ -50,7 +51,7 @@ class ChunkReader:
         cells = chunk.select(self._row, *(self._cell(chunk, role) for role in self._columns))
         if "date" in cells:
             cells = cells.with_columns(time=_date_with_time()).drop("date")
-        cells = self._without_blanks(cells)
+        cells = self._without_rounded_units(self._without_blanks(cells))
         typed = [
             pl.sum_horizontal(
                 pl.lit(0, pl.UInt64),
@@ -100,6 +101,16 @@ class ChunkReader:
         if not self._table.padded or sum(not column.has_nulls() for column in cells.drop("row")) > 1:
             return cells
         return cells.filter(pl.any_horizontal(pl.exclude("row").str.contains(r"\S").fill_null(False)))
+
+    def _without_rounded_units(self, cells: pl.DataFrame) -> pl.DataFrame:
+        """A spreadsheet saves a long id as 1.23457E+18, and then many units look like one."""
+        rounded = pl.col("unit").str.contains(r"^\s*[0-9]([.,][0-9]+)?E\+[0-9]{2}\s*$").fill_null(False)
+        if "unit" not in cells or cells.head(_ROUNDED_SAMPLE).filter(rounded).is_empty():
+            return cells
+        found = cells.filter(rounded)
+        cause = "a spreadsheet has rounded the unit's id (export the column as text)"
+        self._findings.unreadable(found["row"].to_list(), cause, found["unit"][0])
+        return cells.filter(~rounded)
 
     def _labelled(self, cells: pl.DataFrame) -> pl.DataFrame:
         if new := set(cells["label"].unique()).difference(self._labels):

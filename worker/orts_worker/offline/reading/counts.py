@@ -35,8 +35,14 @@ def sum_counts(rows: pl.DataFrame, options: ReadOptions, findings: Findings) -> 
     )
     fraction = pl.any_horizontal(count != count.round() for count in either)
     rows = findings.leave_out(rows, fraction, "a count is not a whole number")
-    rows = _summed(without_impossible(rows, findings))
+    sound = without_impossible(rows, findings)
+    rows = _summed(sound)
     if options.cumulative:
+        if len(rows) < len(sound):
+            findings.note(
+                "Some periods have several running totals for one arm, and these were summed. "
+                "That is right for segments, but wrong for snapshots taken at different times."
+            )
         return _differenced(rows, findings)
     steps = rows.select(count.diff().over(_SERIES) for count in either).drop_nulls()
     rising = len(steps.filter(_exposures > 0, _conversions >= 0))

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.limits import MAX_NAME_LENGTH, MAX_VALUE
+from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_NAME_LENGTH, MAX_VALUE
 from orts_worker.messages.times import DAY, HOUR
 from orts_worker.offline.findings import LINE_BITS, Findings, listed
 from orts_worker.offline.reading import counts, shapes
@@ -84,6 +84,8 @@ class Gatherer:
             rows = self._leave_out(rows, totals, "a row of totals")
         long = [max(map(len, names)) > MAX_NAME_LENGTH for names in sheet.names]
         rows = self._leave_out(rows, long, f"a name is longer than {MAX_NAME_LENGTH} characters")
+        unprintable = [bool(CONTROL_CHARACTER.search(names.experiment + names.arm)) for names in sheet.names]
+        rows = self._leave_out(rows, unprintable, "a name has a control character, such as a line break")
         rows = self._findings.leave_out(rows, _time.is_null(), "the time is missing")
         rows = self._findings.leave_out(rows, _time < ORIGIN, "the time is before 2000")
         if sheet.has("unit"):

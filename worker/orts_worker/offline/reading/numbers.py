@@ -9,8 +9,10 @@ _SPACED_GROUPS = r"^-?[1-9][0-9]{0,2}([\s'’][0-9]{3})+([.,][0-9]+)?$"
 
 
 def _grammar(decimal: str, thousands: str) -> str:
-    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}([{thousands}][0-9]{{3}})+"
-    return rf"^[+-]?(({whole})([{decimal}][0-9]*)?|[{decimal}][0-9]+)(e[+-]?[0-9]+)?$"
+    fraction = f"([{decimal}][0-9]*)?"
+    grouped = f"[1-9][0-9]{{0,2}}([{thousands}][0-9]{{3}})+{fraction}"
+    # Nobody groups thousands before an exponent, so 1.207e3 is clear.
+    return f"^[+-]?({grouped}|([0-9]+{fraction}|[{decimal}][0-9]+)(e[+-]?[0-9]+)?)$"
 
 
 def read_numbers(cells: pl.Series, *, whole: bool, separator: str | None) -> tuple[pl.Series, str]:
