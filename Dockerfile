@@ -1,4 +1,5 @@
-FROM python:3.12.12-slim-bookworm AS build
+# The full image has a compiler, since faust-streaming has no wheel for Linux on ARM.
+FROM python:3.12.12-bookworm AS build
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY worker worker

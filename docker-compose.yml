@@ -75,6 +75,8 @@ services:
     <<: *orts
     profiles: [traffic]
     command: [traffic]
+    # As process 1 it would ignore SIGTERM.
+    init: true
     restart: unless-stopped
     depends_on:
       worker: {condition: service_healthy}

@@ -84,13 +84,14 @@ def test_the_worker_decides_as_the_policies_do_in_python(deployment):
         assert (allocation["drift"]["inferred_sd"] is not None) == (key == "auto")
 
 
-def test_open_batches_enrolment_advice_gain_and_the_sample_ratio(deployment):
+def test_open_batches_enrolment_advice_and_checks(deployment):
     shop = {"arms": ARMS, "goal": "buy"}
     banner = {"arms": ARMS, "input": "counts"}
     experiments = {
         "eager": shop,
         "patient": shop | {"provisional": False},
         "bounded": shop | {"starts": at(1), "ends": at(2)},
+        "broken": shop | {"goal": "click"},
         "advised": banner | {"rules": {"hold": 2}},
         **dict.fromkeys(["obedient", "deaf"], banner | {"aggressiveness": 0}),
     }
@@ -103,6 +104,12 @@ def test_open_batches_enrolment_advice_gain_and_the_sample_ratio(deployment):
             for n in range(100):
                 unit = f"{start}{arm}{n}"
                 events += [exposure(key, arm, unit, start) for key in ("eager", "patient", "bounded")]
+                for visit in range(4):
+                    events.append(exposure("broken", arm, f"{unit}-{visit}", start))
+                    works = arm == "A" or start < T0 + 2 * HOUR
+                    events += [conversion("click", f"{unit}-{visit}", start + MINUTE)] * (
+                        works and n % 3 == 0
+                    )
                 events += [conversion("buy", unit, start + MINUTE)] * (n % every == 0)
     deployment.send(events)
     deployment.advance(T0 + 4 * HOUR)
@@ -112,6 +119,8 @@ def test_open_batches_enrolment_advice_gain_and_the_sample_ratio(deployment):
     eager = deployment.allocations("eager")[-1]
     assert eager["shares"] == pytest.approx({"A": 0.01, "B": 0.99})
     assert (eager["batches"]["fitted"], eager["arms"]["B"]["exposures"], eager["leader"]) == (0, 0, None)
+
+    wait_for(lambda: worker.metric('orts_arm_stalled{experiment="broken",arm="B"}') == 1)
 
     deployment.run("close", "bounded", "--yes")
     assert deployment.batches("bounded") == {T0 + HOUR: {"A": (100, 10), "B": (100, 50)}}

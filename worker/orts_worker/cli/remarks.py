@@ -36,8 +36,8 @@ def _findings(allocation: Allocation) -> Iterator[Remark]:
         yield Remark("The shares also rest on open batches; the other figures on closed ones.", urgent=False)
     if gain := allocation.gain:
         what = "in value" if allocation.reward == "value" else "conversions"
-        interval = f"{gain.low:+,.0f} to {gain.high:+,.0f}"
-        yield Remark(f"Gain over an even split: {gain.estimate:+,.0f} {what} ({interval}).", urgent=False)
+        interval = f"{gain.low:+z,.0f} to {gain.high:+z,.0f}"
+        yield Remark(f"Gain over an even split: {gain.estimate:+z,.0f} {what} ({interval}).", urgent=False)
     drift = allocation.drift
     inferred = "" if drift.inferred_sd is None else f" Inferred drift: sd {drift.inferred_sd:.2g} a batch."
     if drift.verdict == "drifting":

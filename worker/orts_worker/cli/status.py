@@ -163,4 +163,4 @@ def _lift(lift: Interval | None) -> str:
 
 
 def _percent(change: float, digits: int) -> str:
-    return f"{change:+.{digits}%}" if change < 100 else ">+9999%"
+    return f"{change:+z.{digits}%}" if change < 100 else ">+9999%"
