@@ -16,6 +16,8 @@ LATE_CONVERSIONS = 'orts_conversions_dropped_total{experiment="e",reason="late",
 DRIFTING = 'orts_drifting{experiment="e",'
 STALLED = 'orts_arm_stalled{experiment="e",arm="a",'
 MISMATCH = 'orts_sample_ratio_mismatch{experiment="e",'
+GAIN = 'orts_gain{experiment="e",bound="estimate",'
+GAIN_AT_MOST = 'orts_gain{experiment="e",bound="high",'
 OVERDUE = 'orts_batch_overdue_seconds{experiment="e",'
 CONCLUDED = 'orts_experiment_info{experiment="e",status="concluded",'
 SILENCE = 'orts_topic_silence_seconds{topic="orders",'
@@ -34,6 +36,8 @@ HEALTHY = {
     **dict.fromkeys([UNITS, EXPOSURES, ACCEPTED], "100000+1000x240"),
     **dict.fromkeys([CONVERTED, RECORDS], "3000+30x240"),
     FITTED: "100+1x240",
+    GAIN: "500x240",
+    GAIN_AT_MOST: "600x240",
     LAG: "50x240",
     STARTED: "1000x240",
     UP: "1x240",
@@ -47,6 +51,7 @@ FIRING = [
     ("OrtsContrastsDrifting", {DRIFTING: "0x100 1x140"}),
     ("OrtsArmStoppedConverting", {STALLED: "0x100 1x140"}),
     ("OrtsSampleRatioMismatch", {MISMATCH: "0x100 1x140"}),
+    ("OrtsLosingToEvenSplit", {GAIN: "-500x240", GAIN_AT_MOST: "-400x240"}),
     ("OrtsEventsLate", {LATE_EXPOSURES: "0+100x240"}),
     ("OrtsEventsLate", {LATE_CONVERSIONS: "0+3x240"}),
     ("OrtsBatchesNotClosing", {OVERDUE: "0+60x240"}),
@@ -70,6 +75,7 @@ QUIET = {
     "some batches skipped": {SKIPPED: "0+1x240"},
     "batches excluded": NOTHING_FITS | {SKIPPED: "0x240", EXCLUDED: "0+1x240"},
     "findings about a concluded experiment": dict.fromkeys([DRIFTING, STALLED, MISMATCH, CONCLUDED], "1x240"),
+    "equal arms and bad luck": {GAIN: "-150x240", GAIN_AT_MOST: "-50x240"},
     "a few stragglers": {LATE_EXPOSURES: "0+10x240", LATE_CONVERSIONS: "0+1x240", REJECTED: "0+8x240"},
     "stragglers of a daily batch": {CONVERTED: "90000x240", LATE_CONVERSIONS: "0+1x240"},
     "old counts move to another worker": {

@@ -73,6 +73,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The exposures of {{ $labels.experiment }} do not follow the published shares."
+      # Equal arms gain nothing and are looked at after every batch, so the loss must be twice the interval's reach.
+      - alert: OrtsLosingToEvenSplit
+        expr: |
+          2 * max by (job, experiment) (last_over_time(orts_gain{job="orts-worker", bound="high"}[2m]))
+          < (max by (job, experiment) (last_over_time(orts_gain{job="orts-worker", bound="estimate"}[2m])) < 0)
+          unless on (job, experiment) orts_experiment_info{job="orts-worker", status=~"ended|concluded"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.experiment }} has earned less than an even split would have."
       # The lifetime test keeps a long batch, which may not have closed in these two hours, from setting it off.
       - alert: OrtsEventsLate
         expr: |
