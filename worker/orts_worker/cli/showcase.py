@@ -104,6 +104,9 @@ def show(
 
     with view.live, suppress(KeyboardInterrupt):
         in_deployment(settings, work, create=True)
+    if not view.live.console.is_terminal:
+        # There, Rich leaves the last line open.
+        print()
     if worker and worker.process.poll() is not None:
         raise Failure(f"the worker stopped:\n{worker.log.read_text(errors='replace')[-2000:]}")
 
@@ -119,7 +122,9 @@ class _View:
         best = max(EFFECTS, key=EFFECTS.__getitem__)
         picture: RenderableType = Text("Waiting for the worker's first allocation...")
         if allocation:
-            story = f"{elapsed:.0f} s. The site's rate is now {base_rate:.1%}, and keeps jumping. {best} is truly best."
+            story = (
+                f"{elapsed:.0f} s. The site's rate, now {base_rate:.1%}, keeps jumping. {best} is truly best."
+            )
             picture = Group(Text(story), Text(), in_full(allocation, bars=True))
             if not self.live.console.is_terminal and elapsed >= self._printed_at + _LINE_SECONDS:
                 self._printed_at = elapsed
