@@ -1,0 +1,78 @@
+"""The manual's `orts-worker` command lines run, in order, on the files that they name.
+
+Other tests run what cannot be run from here: tests/security the secure start, tests/deploy Compose and Helm.
+"""
+
+import gzip
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+import polars as pl
+import pytest
+
+from tests.stream.deployment import Deployment
+from tests.test_doc_examples import ROOT, experiment_files, fences
+
+README = ROOT / "README.md"
+KEY, ARMS = "checkout-button", ["control", "green", "blue"]
+
+
+def commands(page):
+    lines = [line for fence in fences(page, "sh") for line in fence.content.splitlines()]
+    return [
+        line for line in lines if line.startswith("orts-worker ") and not line.startswith("orts-worker run")
+    ]
+
+
+def write_files(folder):
+    (folder / "experiments.yaml").write_text(experiment_files(README)[0])
+    start = datetime.now(UTC) - timedelta(hours=3)
+    visits = [(f"u{n}", ARMS[n % 3], (start + timedelta(seconds=30 * n)).isoformat()) for n in range(300)]
+    seen = [{"experiment": KEY, "unit": unit, "arm": arm, "time": time} for unit, arm, time in visits]
+    bought = [{"unit": unit, "goal": "purchase", "time": time} for unit, _, time in visits[::7]]
+    pl.DataFrame(seen).write_parquet(folder / "exposures.parquet")
+    pl.DataFrame(bought).write_csv(folder / "orders.csv")
+    (folder / "counts.csv").write_text("period,arm,exposures,conversions\n1,A,1000,30\n1,B,1000,45\n")
+    native = [{"type": "exposure"} | row for row in seen] + [{"type": "conversion"} | row for row in bought]
+    (folder / "events.jsonl").write_text("\n".join(map(json.dumps, native)))
+
+    def track(event, row, **properties):
+        message = {"type": "track", "event": event, "userId": row["unit"], "timestamp": row["time"]}
+        return json.dumps(message | {"properties": properties})
+
+    tracks = [track("Experiment Viewed", row, experiment_id=KEY, variation_id=row["arm"]) for row in seen]
+    tracks += [track("Order Completed", row, revenue=20) for row in bought]
+    (folder / "segment.jsonl.gz").write_bytes(gzip.compress("\n".join(tracks).encode()))
+
+
+def run(line, folder, environment=None):
+    script = f'orts-worker() {{ "{sys.executable}" -m orts_worker "$@"; }}\n{line}'
+    done = subprocess.run(
+        ["bash", "-c", script], cwd=folder, env=environment, input=b"y\n", capture_output=True
+    )
+    assert done.returncode == 0, (line, done.stderr.decode())
+
+
+@pytest.mark.parametrize("line", commands(ROOT / "docs/choosing.md"))
+def test_simulations(line, tmp_path):
+    run(line, tmp_path)
+
+
+@pytest.mark.real_servers
+def test_a_first_day_with_the_readme_the_files_and_an_incident(servers, tmp_path):
+    write_files(tmp_path)
+    with Deployment(servers, tmp_path) as deployment:
+        deployment.start_worker()
+        for page in (README, ROOT / "docs/files.md", ROOT / "docs/lifecycle.md"):
+            for line in commands(page):
+                run(
+                    line.replace("other-deployment", f"{deployment.name}-other"),
+                    tmp_path,
+                    deployment.environment,
+                )
+        deployment.send([line.encode() for line in fences(README, "json")[0].content.splitlines()])
+        deployment.run("close", KEY, "--yes")
+        arms = deployment.status(KEY)["arms"].values()
+    assert (sum(arm["exposures"] for arm in arms), sum(arm["conversions"] for arm in arms)) == (301, 44)
