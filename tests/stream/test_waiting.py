@@ -5,6 +5,7 @@ import signal
 import subprocess
 from functools import partial
 
+import psutil
 import pytest
 from redis import Redis
 
@@ -71,6 +72,8 @@ def test_ctrl_c_at_the_question_does_nothing(deployment):
     asking = begin(deployment, "remove", "shop")
     while asking.stderr.read(1) not in "]":
         pass
+    # Python misses a signal that comes just before it blocks to read.
+    wait_for(lambda: psutil.Process(asking.pid).status() == psutil.STATUS_SLEEPING)
     asking.send_signal(signal.SIGINT)
     assert asking.wait(10) == 2
     assert "nothing was done" in asking.stderr.read()
