@@ -43,7 +43,10 @@ class Deployment:
     def apply(self):
         file = self._folder / "experiments.yaml"
         file.write_text(json.dumps({"experiments": self._workload.definitions}))
-        subprocess.run([COMMAND, "apply", file], env=self._env, check=True, stdout=subprocess.DEVNULL)
+        self.command("apply", file)
+
+    def command(self, *arguments):
+        subprocess.run([COMMAND, *arguments], env=self._env, check=True, stdout=subprocess.DEVNULL)
 
     def cpu_seconds(self):
         return [worker.cpu_seconds() for worker in self.workers]

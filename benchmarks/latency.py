@@ -11,7 +11,8 @@ from benchmarks.measure import check_counts, last_allocation_time
 from benchmarks.records import keyed_records
 from benchmarks.throughput import backlog
 from benchmarks.topics import Closed, Decision, EventTopic, Namespace, real_servers
-from benchmarks.workload import HOUR, SECOND, Workload
+from benchmarks.workload import HOUR, SECOND, Workload, arm_name, experiment_name
+from tests.servers import wait_for
 
 TICK = 0.005
 
@@ -104,7 +105,40 @@ def second_worker(servers, options):
     return what, f"{second / (first + second):.0%} ({second:.2f} of {first + second:.2f} CPU seconds)"
 
 
-MEASURES = {"closing": closing_delay, "together": closing_together, "idle": idle, "second": second_worker}
+def kill_switch(servers, options):
+    workload = Workload(2 * options.events)
+    key, arm = experiment_name(0), arm_name(1)
+    with backlog(servers, workload) as events, deployed(servers, events) as deployment:
+        deployment.apply()
+        start = time.time()
+        deployment.command("disable", key, "--arm", arm)
+        end = last_allocation_time(deployment.namespace, workload, deployment.workers)
+        allocations = deployment.namespace.published("allocations", Decision)
+        off = min(
+            when for when, decision in allocations if decision.experiment == key and not decision.shares[arm]
+        )
+    what = f"from typing `disable` to its allocation, behind {workload.events:,} events"
+    return what, f"{off - start:.2f} s, with {end - off:.1f} s of the backlog still to go"
+
+
+def stopping(servers, options):
+    with backlog(servers, Workload(options.events)) as events, deployed(servers, events) as deployment:
+        deployment.apply()
+        wait_for(lambda: deployment.namespace.published("batches", Closed))
+        process, start = deployment.workers[0].process, time.monotonic()
+        process.terminate()
+        status = process.wait()
+        return "from SIGTERM to exit, in a catch-up", f"{time.monotonic() - start:.2f} s, status {status}"
+
+
+MEASURES = {
+    "switch": kill_switch,
+    "stopping": stopping,
+    "closing": closing_delay,
+    "together": closing_together,
+    "idle": idle,
+    "second": second_worker,
+}
 
 
 def main():

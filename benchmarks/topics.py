@@ -26,6 +26,7 @@ class Decision(msgspec.Struct):
 
     experiment: str
     batches: Batches
+    shares: dict[str, float] = {}
 
 
 class Closed(msgspec.Struct):

@@ -99,7 +99,7 @@ def replay(
       orts-worker replay segment.jsonl.gz --format segment --goal "Order Completed"
       orts-worker replay players.xlsx --column conversions=retained --json
     """
-    _require_extra("polars", "jinja2")
+    require_files_extra("polars", "jinja2")
     from orts_worker.cli.status import print_allocations
     from orts_worker.messages.experiments_file import load_experiments
     from orts_worker.offline.inference import Overrides
@@ -151,7 +151,7 @@ def send(
       orts-worker send events.jsonl
       orts-worker send exposures.parquet orders.csv --experiment checkout-button
     """
-    _require_extra("polars")
+    require_files_extra("polars")
     import asyncio
 
     from orts_worker.offline.findings import counted
@@ -187,7 +187,7 @@ def report(
 
     Example: orts-worker report checkout-button -o report.html
     """
-    _require_extra("polars", "jinja2")
+    require_files_extra("polars", "jinja2")
     from orts_worker.offline.report.page import render
     from orts_worker.offline.report.subject import Subject
 
@@ -209,7 +209,7 @@ def report(
         sys.stdout.buffer.write(page)
 
 
-def _require_extra(*modules: str) -> None:
+def require_files_extra(*modules: str) -> None:
     if not all(map(find_spec, modules)):
         raise Failure("this command needs the files extra: pip install 'orts-worker[files]'")
 

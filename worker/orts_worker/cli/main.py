@@ -1,5 +1,6 @@
 """The `orts-worker` command. Each command imports what it needs when it runs, so that --help is quick."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -45,6 +46,8 @@ def _overall(
 def main() -> None:
     # A failure reaches the user as one line of ours, not as the libraries' attempts.
     logging.getLogger().addHandler(silence := logging.NullHandler())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (Failure, OSError) as failure:

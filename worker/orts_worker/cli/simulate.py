@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from orts_worker.cli.files import _require_extra
+from orts_worker.cli.files import require_files_extra
 from orts_worker.cli.session import tell
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import MAX_ARMS
@@ -135,7 +135,7 @@ def _image(title: str, unit: str, outcomes: "dict[str, Outcome]") -> str:
 
 
 def _check_plot_path(path: Path) -> None:
-    _require_extra("polars", "jinja2")
+    require_files_extra("polars", "jinja2")
     if path.suffix.lower() != ".svg":
         raise InvalidInput(f"--plot writes SVG, so its name must end in .svg, unlike {path}")
     if not path.parent.is_dir():

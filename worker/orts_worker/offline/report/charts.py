@@ -17,8 +17,8 @@ from orts_worker.offline.report.plot import Plot
 from orts_worker.offline.report.subject import Subject
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The reference is slate.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
-_REFERENCE, _REST = "#64748b", "#cbd5e1"
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
+REFERENCE_COLOUR, _REST = "#64748b", "#cbd5e1"
 _MOST_STEPS = 400
 _MOST_POINTS, _FEWEST_POINTS = 90, 7
 _CONVERSIONS_PER_POINT = 25
@@ -33,9 +33,9 @@ class Charts:
             for start, batch in zip(subject.starts, subject.batches, strict=True)
         ]
         self.reference, *others = dict.fromkeys([*subject.definition.arms, *subject.allocation.arms])
-        foremost = sorted(others, key=lambda arm: -subject.allocation.shares.get(arm, 0))[: len(_COLOURS)]
+        foremost = sorted(others, key=lambda arm: -subject.allocation.shares.get(arm, 0))[: len(COLOURS)]
         shown = [arm for arm in others if arm in foremost]
-        self.colours = {self.reference: _REFERENCE, **dict(zip(shown, _COLOURS, strict=False))}
+        self.colours = {self.reference: REFERENCE_COLOUR, **dict(zip(shown, COLOURS, strict=False))}
         self.hidden = len(others) - len(shown)
         # Neighbouring batches are drawn as one point where there are too many, or each is too thin.
         conversions = sum(
@@ -103,7 +103,7 @@ class Charts:
         reach = float(np.ptp(known)) / 2 if len(known) else 0.0
         plot = self._banded(curves, _spell_contrast, -math.inf, -reach, reach)
         if plot:
-            plot.line("zero", _REFERENCE, np.array(plot.times), np.zeros(2), self.reference)
+            plot.line("zero", REFERENCE_COLOUR, np.array(plot.times), np.zeros(2), self.reference)
         return plot
 
     def _served(self) -> dict[int, dict[str, float]]:

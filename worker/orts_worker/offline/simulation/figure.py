@@ -10,7 +10,7 @@ import numpy as np
 from orts_worker.bandit.inputs import Array
 from orts_worker.messages.times import DAY
 from orts_worker.offline.reading.moments import ORIGIN
-from orts_worker.offline.report.charts import _COLOURS, _REFERENCE
+from orts_worker.offline.report.charts import COLOURS, REFERENCE_COLOUR
 from orts_worker.offline.report.plot import Plot
 from orts_worker.offline.simulation.comparison import EVEN
 
@@ -23,9 +23,9 @@ def panel(curves: Mapping[str, Array], top: float, spell: Callable[[float], str]
     shown = np.linspace(0, batches - 1, min(batches, _POINTS_ACROSS // columns)).astype(int)
     times = ORIGIN + (shown + 1.0) * DAY
     plot = Plot(_WIDTH // columns, _HEIGHT, (ORIGIN, times[-1]), (0, top), "numbered", spell)
-    colours = iter(_COLOURS)
+    colours = iter(COLOURS)
     for name, runs in curves.items():
-        colour = _REFERENCE if name == EVEN else next(colours)
+        colour = REFERENCE_COLOUR if name == EVEN else next(colours)
         mean, error = runs.mean(axis=0)[shown], runs.std(axis=0)[shown] / math.sqrt(max(1, len(runs) - 1))
         plot.area("band", colour, times, mean - error, mean + error)
         plot.line("curve", colour, times, np.where(mean <= top, mean, np.nan), name)
