@@ -9,11 +9,11 @@ import sys
 import urllib.error
 import urllib.request
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime
 
 import yaml
-from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from tests.plain import conversion
@@ -113,11 +113,11 @@ class Deployment:
             ).values():
                 created.result(30)
         for topic in partitions:
-            wait_for(lambda topic=topic: self.partitions(topic))
+            self.partitions(topic)
 
     def partitions(self, topic):
         name = self.topic(topic)
-        return len(self._producer.list_topics(name, timeout=30).topics[name].partitions)
+        return wait_for(lambda: len(self._producer.list_topics(name, timeout=30).topics[name].partitions), 60)
 
     def start_worker(self, *, wait=True, command=COMMAND, **environment):
         worker = Worker(self, environment, command)
@@ -204,4 +204,9 @@ class Deployment:
 
     @staticmethod
     def _end_offset(consumer, partition):
-        return consumer.get_watermark_offsets(partition, timeout=30)[1]
+        def watermarks():
+            # After a broker's restart the client's metadata is stale for a moment.
+            with suppress(KafkaException):
+                return consumer.get_watermark_offsets(partition, timeout=30)
+
+        return wait_for(watermarks, 120)[1]
