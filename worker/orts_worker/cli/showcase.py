@@ -31,7 +31,8 @@ from orts_worker.stream.kafka import Outgoing
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.topics import wanted_topics
 
-_TICK_SECONDS = 0.1
+# The embedded broker hands out one record batch a fetch, so smaller sends would leave the worker behind.
+_TICK_SECONDS = 0.25
 _LINE_SECONDS = 2.0
 
 

@@ -14,7 +14,7 @@ from orts_worker.messages.times import format_duration, parse_duration, to_datet
 
 EXPERIMENT = "demo"
 # Each arm's true effect, in log odds.
-EFFECTS = {"control": 0.0, "blue": -0.1, "green": 0.25, "orange": 0.08}
+EFFECTS = {"control": 0.0, "blue": -0.1, "green": 0.3, "orange": 0.08}
 
 _GOAL = "demo-purchase"
 _USUAL_LEVEL = -3.0
