@@ -9,7 +9,7 @@ RUN python -m venv /opt/orts && /opt/orts/bin/pip install --no-cache-dir --const
 
 FROM python:3.12.12-slim-bookworm
 COPY --from=build /opt/orts /opt/orts
-ENV PATH=/opt/orts/bin:$PATH ORTS_HTTP=0.0.0.0:9464 PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1
+ENV PATH=/opt/orts/bin:$PATH ORTS_HTTP=0.0.0.0:9464 PYTHONUNBUFFERED=1
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 EXPOSE 9464

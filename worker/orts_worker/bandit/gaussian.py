@@ -29,11 +29,12 @@ class Gaussians(NamedTuple):
     def joined(self, newcomers: int, strength: float) -> "Gaussians":
         """New arms come from the incumbents' population, which leaves the incumbents' contrasts alone."""
         old = self.size
-        mean = np.pad(self.mean, ((0, 0), (0, newcomers)), "mean" if old else "constant")
-        precision = np.pad(
-            self.precision - strength * centring(old), ((0, 0), (0, newcomers), (0, newcomers))
-        )
-        return Gaussians(mean, precision + strength * centring(old + newcomers))
+        count, size = len(self.mean), old + newcomers
+        mean, precision = np.zeros((count, size)), np.zeros((count, size, size))
+        if old:
+            mean[:, :old], mean[:, old:] = self.mean, self.mean.mean(axis=1, keepdims=True)
+            precision[:, :old, :old] = self.precision - strength * centring(old)
+        return Gaussians(mean, precision + strength * centring(size))
 
     def without(self, place: int) -> "Gaussians":
         """Marginalise one arm out."""
