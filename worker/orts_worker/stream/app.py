@@ -25,6 +25,7 @@ from orts_worker.stream.vitals import Vitals
 _SHUTDOWN_SECONDS = 3.0
 # Ingest makes and drops millions of objects that hold no cycles.
 _GC_THRESHOLD = 200_000
+_REUSED_BLOCK = 24 << 20
 
 
 class _App(faust.App):
@@ -98,12 +99,18 @@ async def _work(settings: Settings) -> None:
 
         async with serve_http(settings, vitals, published, Metrics(ingest, shards, vitals)):
             await app.start()
-            gc.freeze()
-            gc.set_threshold(_GC_THRESHOLD)
+            _tune_memory()
             following = follow_compacted(settings.allocations_topic, published, **settings.kafka_options())
             await _first_error(
                 [crashed, *map(asyncio.ensure_future, (ingest.run(), shards.run(deliver), following))]
             )
+
+
+def _tune_memory() -> None:
+    gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)
+    # Once glibc has freed a block this large, it reuses smaller ones instead of mapping new pages for each.
+    bytes(_REUSED_BLOCK)
 
 
 async def _first_error(loops: list[asyncio.Future[Any]]) -> None:
