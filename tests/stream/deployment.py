@@ -115,6 +115,9 @@ class Deployment:
         for topic in partitions:
             self.partitions(topic)
 
+    def has_topic(self, topic):
+        return self.topic(topic) in self._producer.list_topics(timeout=30).topics
+
     def partitions(self, topic):
         name = self.topic(topic)
         return wait_for(lambda: len(self._producer.list_topics(name, timeout=30).topics[name].partitions), 60)

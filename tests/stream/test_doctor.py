@@ -100,4 +100,4 @@ def test_it_faults_a_forgetful_redis_and_creates_nothing(deployment, tmp_path):
     assert re.search(r"(?s)warning .*appendonly yes.*problem .*noeviction", said["Redis"])
     assert deployment.topic("shard-log") in said["Kafka"]
     assert "No worker" in said["Workers"]
-    assert not deployment.partitions("shard-log")
+    assert not deployment.has_topic("shard-log")
