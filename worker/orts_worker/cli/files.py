@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from orts_worker.offline.findings import Findings
     from orts_worker.stream.control import Control
 
-_READING = "Reading the files"
 Files = Annotated[list[Path], Argument(help="CSV, TSV, JSON Lines, Parquet or xlsx.", metavar="FILE...")]
 Columns = Annotated[
     list[str] | None,
@@ -29,29 +28,24 @@ Columns = Annotated[
         metavar="NAME=HEADER",
         help="Say which column is the experiment, arm, unit, time, type, goal, value, exposures or "
         "conversions. Repeatable. NAME= says that none is.",
-        rich_help_panel=_READING,
     ),
 ]
-Cumulative = Annotated[
-    bool, Option("--cumulative", help="The counts are running totals.", rich_help_panel=_READING)
-]
+Cumulative = Annotated[bool, Option("--cumulative", help="The counts are running totals.")]
 Experiment = Annotated[
     str | None,
-    Option(metavar="KEY", help="The experiment of files that name none.", rich_help_panel=_READING),
+    Option(metavar="KEY", help="The experiment of files that name none."),
 ]
 Exposure = Annotated[
     str | None,
-    Option(metavar="ACTION", help="The action in a log that is the exposure.", rich_help_panel=_READING),
+    Option(metavar="ACTION", help="The action in a log that is the exposure."),
 ]
 DayFirst = Annotated[
     bool | None,
-    Option("--day-first/--month-first", help="How to read a date like 01/02/2027.", rich_help_panel=_READING),
+    Option("--day-first/--month-first", help="How to read a date like 01/02/2027."),
 ]
 SkipUnreadable = Annotated[
     bool,
-    Option(
-        "--skip-unreadable", help="Report unreadable rows and go on without them.", rich_help_panel=_READING
-    ),
+    Option("--skip-unreadable", help="Report unreadable rows and go on without them."),
 ]
 
 
@@ -80,7 +74,6 @@ def replay(
             "--format",
             metavar="FORMAT",
             help="Each line is an event of segment, posthog or another preset, or of a mapping file.",
-            rich_help_panel=_READING,
         ),
     ] = None,
     columns: Columns = None,

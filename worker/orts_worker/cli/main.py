@@ -11,19 +11,26 @@ from orts_worker.cli import backup, demo, deployment, doctor, files, recover, si
 from orts_worker.cli.options import Command
 from orts_worker.messages.errors import Failure, InvalidInput
 
-app = typer.Typer(name="orts-worker", no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    name="orts-worker",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    # Loading rich would add a third to the time of --help.
+    rich_markup_mode=None,
+    context_settings={"terminal_width": 110},
+)
 
 
-def _register(panel: str, *commands: Command) -> None:
+def _register(*commands: Command) -> None:
     for command in commands:
-        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+        app.command(command.__name__.rstrip("_"))(command)
 
 
-_register("Run", deployment.run, deployment.apply, deployment.status, doctor.doctor, recover.recover)
-_register("Try", demo.demo, demo.traffic, simulate.simulate)
-_register("Step in", steering.disable, steering.enable, steering.exclude, steering.pause, steering.resume)
-_register("End", steering.conclude, steering.close, steering.reset, deployment.remove)
-_register("Files", files.replay, files.send, files.report, backup.export, backup.import_)
+_register(deployment.run, deployment.apply, deployment.status, doctor.doctor, recover.recover)
+_register(demo.demo, demo.traffic, simulate.simulate)
+_register(steering.disable, steering.enable, steering.exclude, steering.pause, steering.resume)
+_register(steering.conclude, steering.close, steering.reset, deployment.remove)
+_register(files.replay, files.send, files.report, backup.export, backup.import_)
 
 
 def _show_version(wanted: bool) -> None:

@@ -66,14 +66,12 @@ _REDIS: _Table = {
     "redis_sentinel_username": (NAME, "The user at the sentinels."),
     "redis_sentinel_password": (PASSWORD, "That user's password."),
 }
-_PLAIN_PANEL = "Settings"
 
 
 class _Flag(NamedTuple):
     setting: str
     kind: Kind
     meaning: str
-    panel: str
     hidden: bool
 
 
@@ -87,7 +85,7 @@ def with_worker_settings(command: Command) -> Command:
 
 
 def _with_flags(command: Command, table: _Table) -> Command:
-    flags = _flags(table, _PLAIN_PANEL) | _flags(_KAFKA, "Kafka security") | _flags(_REDIS, "Redis security")
+    flags = _flags(table | _KAFKA | _REDIS)
 
     @wraps(command)
     def with_flags(**arguments: Any) -> None:
@@ -108,15 +106,15 @@ def _with_flags(command: Command, table: _Table) -> Command:
     return with_flags
 
 
-def _flags(table: _Table, panel: str) -> dict[str, _Flag]:
+def _flags(table: _Table) -> dict[str, _Flag]:
     """A secret has a second flag, for a file. For a password the help shows only that one."""
     flags = {}
     for name, (kind, meaning) in table.items():
-        flags[name] = _Flag(name, kind, meaning, panel, hidden=kind is PASSWORD)
+        flags[name] = _Flag(name, kind, meaning, hidden=kind is PASSWORD)
         if kind is SECRET_URL:
             flags[name] = flags[name]._replace(meaning=f"{meaning} Or {_option(name)}-file.")
         if kind in (PASSWORD, SECRET_URL):
-            flags[f"{name}_file"] = _Flag(name, SECRET_FILE, meaning, panel, hidden=kind is SECRET_URL)
+            flags[f"{name}_file"] = _Flag(name, SECRET_FILE, meaning, hidden=kind is SECRET_URL)
     return flags
 
 
@@ -130,8 +128,6 @@ def _parameter(name: str, flag: _Flag) -> inspect.Parameter:
         help=flag.meaning,
         hidden=flag.hidden,
         show_default=flag.kind.show(default) if default else False,
-        show_envvar=flag.panel == _PLAIN_PANEL,
-        rich_help_panel=flag.panel,
     )
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]

@@ -20,7 +20,7 @@ _MOST_CONTENDERS, _MOST_BATCHES, _MOST_TRAFFIC = 6, 10_000, 1_000_000
 
 
 def _world(meaning: str, metavar: str, **more: Any) -> Any:
-    return Option(help=meaning, metavar=metavar, rich_help_panel="The world", **more)
+    return Option(help=meaning, metavar=metavar, **more)
 
 
 def simulate(
@@ -54,9 +54,7 @@ def simulate(
         _world("The mean time to convert. With 12h,4h the best arm takes 12h and the rest 4h.", "DURATION"),
     ] = "4h",
     window: Annotated[str, _world("The window, which no conversion outlasts.", "DURATION")] = "24h",
-    revenue: Annotated[
-        bool, Option("--revenue", help="Orders have skewed values, the reward.", rich_help_panel="The world")
-    ] = False,
+    revenue: Annotated[bool, Option("--revenue", help="Orders have skewed values, the reward.")] = False,
 ) -> None:
     """Compare policies and settings on a made-up world, with the real engine.
 
