@@ -15,8 +15,8 @@ class Conversions:
         # Experiments on the same schedule ask for the same span, one after another.
         self._last_span: tuple[tuple[int, int], Table | None] | None = None
 
-    def __len__(self) -> int:
-        return len(self._runs)
+    def __bool__(self) -> bool:
+        return bool(self._runs)
 
     def parts(self) -> Parts:
         return self._runs.parts()

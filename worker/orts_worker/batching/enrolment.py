@@ -26,12 +26,17 @@ class Enrolment:
         self._counts = counts
         self._open = Runs(within("open", stored))
         self._remembered = Runs(within("remembered", stored))
+        # The open rows that are repeats of remembered units. There are few, and this is not stored.
+        self._spent = Runs()
         self._remember = 0
         self._slots_by_rank: Column = np.empty(0, np.uint16)
         self._ranks: Column = np.empty(0, np.uint64)
 
     def configure(self, remember: int, slots_by_rank: list[int]) -> None:
-        self._remember = remember
+        if remember != self._remember:
+            self._remember, self._spent = remember, Runs()
+            for rows in self._open:
+                self._note_spent(rows.where(self.is_repeat(rows["unit"], rows["time"])))
         self._slots_by_rank = np.array(slots_by_rank, np.uint16)
         self._ranks = np.zeros(max(slots_by_rank) + 1, np.uint64)
         self._ranks[self._slots_by_rank] = np.arange(len(slots_by_rank))
@@ -44,9 +49,10 @@ class Enrolment:
         return under("open", self._open.parts()) | under("remembered", self._remembered.parts())
 
     def add(self, exposures: Table) -> None:
-        rows = self._collapse(exposures.replace(mixed=np.zeros(len(exposures), np.bool_)).by_unit())
-        news = self._news(rows)
-        self._counts.repeated_exposures += len(rows) - len(news)
+        rows = exposures.by_unit()
+        rows = rows.where(~self.is_repeat(rows["unit"], rows["time"]))
+        news = self._news(self._earliest(rows.replace(mixed=np.zeros(len(rows), np.bool_))))
+        self._counts.repeated_exposures += len(exposures) - len(news)
         self._open.add(news, self._schedule.closed_until, self._collapse)
 
     def open_rows(self, end: int) -> Table | None:
@@ -67,47 +73,28 @@ class Enrolment:
                 self._open.replace(kept)
 
     def first_exposures(self, rows: Table, *, once: bool = False) -> Table:
-        """Of rows sorted by unit, keep those that could still count; with `once`, only the earliest."""
-        rows = rows.where(~self.is_repeat(rows["unit"], rows["time"]))
-        first = first_of_each(rows["unit"])
-        if np.count_nonzero(first) == len(first):
-            return rows
-        if not once and np.ptp(terms := self._terms(rows["time"])):
-            order = np.lexsort((terms, rows["unit"]))
-            rows = rows.take(order)
-            first = first_of_each(rows["unit"], terms[order])
-        starts = first.nonzero()[0]
-        origin = rows["time"].min()
-        time, rank = np.divmod(np.minimum.reduceat(self.precedence(rows, origin), starts), MAX_ARM_SLOTS)
-        arm = self._slots_by_rank[rank]
-        elsewhere = rows["mixed"] | (rows["arm"] != arm[first.cumsum() - 1])
-        return Table(
-            unit=rows["unit"][starts],
-            time=time.astype(np.int64) + origin,
-            arm=arm,
-            mixed=np.logical_or.reduceat(elsewhere, starts),
-        )
-
-    def in_two_arms(self, first: Table) -> int:
-        """How many of these first exposures, sorted by unit, have an open repeat in another arm."""
-        mixed = first["mixed"].copy()
-        for index, rows in self._open.matches(first["unit"]):
-            other = rows["mixed"] | (rows["arm"] != first["arm"][index])
-            later = rows["time"] >= first["time"][index]
-            mixed[index[other & later & self.is_repeat(rows["unit"], rows["time"])]] = True
-        return int(mixed.sum())
+        """Of open rows sorted by unit, keep those that could still count; with `once`, only the earliest."""
+        return self._earliest(rows.where(~self._is_spent(rows)) if self._spent else rows, once)
 
     def precedence(self, rows: Table, origin: int) -> Column:
         """Order by time, and on a tie by the order in which the arms are declared."""
         key: Column = (rows["time"] - origin).astype(np.uint64) * MAX_ARM_SLOTS + self._ranks[rows["arm"]]
         return key
 
-    def remember(self, units: Column, batch_starts: Column) -> None:
-        rows = Table(unit=units, time=(batch_starts // SECOND).astype(np.uint32))
-        self._remembered.add(rows, self._forgotten_until)
+    def remember(self, first: Table, batch_starts: Column, end: int) -> NDArray[np.bool_]:
+        """Take the first exposures of the batches that close up to `end`. Say which were in two arms."""
+        starts = batch_starts // SECOND
+        self._remembered.add(Table(unit=first["unit"], time=starts.astype(np.uint32)), self._forgotten_until)
+        mixed = first["mixed"].copy()
+        for index, later in self._open.matches(first["unit"], since=end):
+            repeat = later["time"] - starts[index] * SECOND < self._remember
+            mixed[index[repeat & (later["mixed"] | (later["arm"] != first["arm"][index]))]] = True
+            self._note_spent(later.where(repeat))
+        return mixed
 
     def expire(self) -> None:
         self._open.expire(self._schedule.closed_until, SLACK)
+        self._spent.expire(self._schedule.closed_until, SLACK)
         self._remembered.expire(self._forgotten_until, SLACK)
 
     def counted_within(self, span: int, units: Column, times: Column) -> NDArray[np.bool_]:
@@ -129,6 +116,36 @@ class Enrolment:
         kept = self.first_exposures(rows)
         self._counts.repeated_exposures += len(rows) - len(kept)
         return kept
+
+    def _earliest(self, rows: Table, once: bool = False) -> Table:
+        first = first_of_each(rows["unit"])
+        if np.count_nonzero(first) == len(first):
+            return rows
+        if not once and np.ptp(terms := self._terms(rows["time"])):
+            order = np.lexsort((terms, rows["unit"]))
+            rows = rows.take(order)
+            first = first_of_each(rows["unit"], terms[order])
+        starts = first.nonzero()[0]
+        origin = rows["time"].min()
+        time, rank = np.divmod(np.minimum.reduceat(self.precedence(rows, origin), starts), MAX_ARM_SLOTS)
+        arm = self._slots_by_rank[rank]
+        elsewhere = rows["mixed"] | (rows["arm"] != arm[first.cumsum() - 1])
+        return Table(
+            unit=rows["unit"][starts],
+            time=time.astype(np.int64) + origin,
+            arm=arm,
+            mixed=np.logical_or.reduceat(elsewhere, starts),
+        )
+
+    def _note_spent(self, rows: Table) -> None:
+        self._spent.add(Table(unit=rows["unit"], time=rows["time"]), self._schedule.closed_until)
+
+    def _is_spent(self, rows: Table) -> NDArray[np.bool_]:
+        """`is_repeat` for open rows sorted by unit, without a search of all that is remembered."""
+        spent = np.zeros(len(rows), np.bool_)
+        for index, found in self._spent.matches(rows["unit"]):
+            spent[index[found["time"] == rows["time"][index]]] = True
+        return spent
 
     def _terms(self, times: Column) -> Column:
         """Number the spans in which a unit cannot be forgotten, so only its earliest exposure matters.
@@ -154,7 +171,7 @@ class Enrolment:
         rivals = (
             (old["time"] >= self._schedule.closed_until)
             & (self._terms(old["time"]) == self._terms(rows["time"][index]))
-            & ~self.is_repeat(old["unit"], old["time"])
+            & ~self._is_spent(old)
         )
         index, old = index[rivals], old.where(rivals)
         new = rows.take(index)

@@ -86,15 +86,17 @@ class Join:
         """The number by which `expose` knows an arm, or -1 if it was folded out."""
         return self._slot_of.get(arm, -1)
 
-    def expose(self, unit: Column, time: Column, slot: Column) -> None:
+    def expose(self, exposures: Table) -> None:
+        """Rows have a `unit`, a `time` and, as `arm`, what `slot_of` gave."""
         starts, ends = self._definition.enrolment_us
+        time, slot = exposures["time"], exposures["arm"]
         enrolled = (slot >= 0) & (time >= starts) & (time < ends)
-        keep = enrolled & (time >= self.schedule.closed_until)
-        rows = Table(unit=unit, time=time, arm=slot.astype(np.uint16)).where(keep)
-        unenrolled = len(unit) - int(np.count_nonzero(enrolled))
-        self.counts.exposures += len(unit)
+        rows = exposures.replace(arm=slot.astype(np.uint16))
+        rows = rows.where(enrolled & (time >= self.schedule.closed_until))
+        unenrolled = len(time) - int(np.count_nonzero(enrolled))
+        self.counts.exposures += len(time)
         self.counts.unenrolled_exposures += unenrolled
-        self.counts.late_exposures += len(unit) - unenrolled - len(rows)
+        self.counts.late_exposures += len(time) - unenrolled - len(rows)
         if len(rows):
             self._state.latest_exposure = max(self.latest_exposure, int(rows["time"].max()))
             self._enrolment.add(rows)
@@ -133,7 +135,7 @@ class Join:
             end = until
             if rows is not None:
                 end = min(until, self._one_count_until(int(rows["time"].min())))
-                closed |= self._close(rows.where(rows["time"] < end))
+                closed |= self._close(rows.where(rows["time"] < end), end)
             self._count_unexposed(start, end)
             self.schedule.close_until(end)
             self._enrolment.expire()
@@ -185,18 +187,19 @@ class Join:
         longest = max(era.batch for era in self.schedule.eras)
         return self.schedule.end_of(time + max(0, self._definition.remember_us - 2 * longest))
 
-    def _close(self, rows: Table) -> Tallies:
+    def _close(self, rows: Table, end: int) -> Tallies:
         first = self._enrolment.first_exposures(rows, once=True)
-        tallies, counted = self._tally(first)
+        tallies, people = self._tally(first)
         for start, arms in tallies.items():
             for arm, units in self._bystanders.get(start, {}).items():
                 arms[arm] = with_zeros(arms[arm], units)
-        self._enrolment.remember(first["unit"], self.schedule.terms(first["time"])[0])
-        self.counts.repeated_exposures += len(rows) - len(counted)
-        self.counts.units_in_two_arms += self._enrolment.in_two_arms(counted)
+        in_two_arms = self._enrolment.remember(first, self.schedule.terms(first["time"])[0], end)[people]
+        self.counts.repeated_exposures += len(rows) - len(in_two_arms)
+        self.counts.units_in_two_arms += int(np.count_nonzero(in_two_arms))
         return tallies
 
-    def _tally(self, first: Table) -> tuple[Tallies, Table]:
+    def _tally(self, first: Table) -> tuple[Tallies, Index | slice]:
+        """Also gives the places of the rows that counted."""
         aliases = self._aliases(first)
         starts, windows = self.schedule.terms(first["time"])
         converted = np.zeros(len(first), np.bool_)
@@ -210,12 +213,12 @@ class Join:
                 values = rewards(len(first), owner[counts], conversions.where(counts), self._definition.cap)
         people = self._first_of_each_person(first, aliases)
         values = None if values is None else values[people]
-        counted = first.take(people)
-        return tally(starts[people], counted["arm"], converted[people], values, self._state.slots), counted
+        slots = first["arm"][people]
+        return tally(starts[people], slots, converted[people], values, self._state.slots), people
 
     def _aliases(self, rows: Table) -> Aliases:
         """A link holds for a batch unless it is from more than a window before the batch began."""
-        if not len(self._links):
+        if not self._links:
             return None
         starts, windows = self.schedule.terms(rows["time"])
         return self._links.aliases(rows["unit"], starts - windows)

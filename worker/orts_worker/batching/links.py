@@ -15,8 +15,8 @@ class Links:
     def __init__(self, stored: Stored) -> None:
         self._runs = Runs(stored)
 
-    def __len__(self) -> int:
-        return len(self._runs)
+    def __bool__(self) -> bool:
+        return bool(self._runs)
 
     def parts(self) -> Parts:
         return self._runs.parts()

@@ -36,24 +36,31 @@ class Runs:
     def __len__(self) -> int:
         return sum(len(run.rows) for run in self._runs)
 
+    def __bool__(self) -> bool:
+        return bool(self._runs)
+
+    def __iter__(self) -> Iterator[Table]:
+        return (run.rows for run in self._runs)
+
     def parts(self) -> Parts:
         return {str(run.serial): run.rows for run in self._runs}
 
     def add(self, rows: Table, floor: int, collapse: Callable[[Table], Table] | None = None) -> None:
         """Add rows that are sorted by unit. `collapse` rids a merged run of needless rows."""
-        merging, size = [rows], len(rows)
+        merging, size, earliest = [rows], len(rows), floor
         if not size:
             return
         while self._runs:
             older = len(self._runs[-1].rows)
             if older > max(2 * size, _SMALL_RUN) or older + size > _LARGEST_RUN:
                 break
+            earliest = min(earliest, self._runs[-1].earliest)
             merging.append(self._runs.pop().rows)
             size += older
         if len(merging) > 1:
             rows = Table.concatenate(merging)
             order = rows["unit"].argsort(kind="stable")
-            rows = rows.take(order[rows["time"][order] >= floor])
+            rows = rows.take(order[rows["time"].take(order) >= floor] if earliest < floor else order)
             if collapse:
                 rows = collapse(rows)
         if len(rows):
@@ -77,10 +84,15 @@ class Runs:
             if run.latest >= floor
         ]
 
-    def matches(self, units: Column) -> Iterator[tuple[Index, Table]]:
-        """For sorted `units`, yield rows that have one of them, with its index in `units`."""
+    def matches(self, units: Column, since: int = 0) -> Iterator[tuple[Index, Table]]:
+        """For sorted `units`, yield rows from `since` on that have one of them, with its index in `units`."""
         for run in self._runs:
+            if run.latest < since:
+                continue
             index, found = equal_pairs(units, run.rows["unit"])
+            if run.earliest < since:
+                (recent,) = (run.rows["time"].take(found) >= since).nonzero()
+                index, found = index.take(recent), found.take(recent)
             if len(index):
                 yield index, run.rows.take(found)
 

@@ -38,11 +38,10 @@ class Schedule(Struct):
 
     def terms(self, times: Column) -> tuple[Column, Column]:
         """The start of each time's batch, and its window."""
-        table = np.array([(era.start, era.batch, era.window) for era in self.eras])
-        era = table[:, 0].searchsorted(times, "right") - 1 if len(table) > 1 else 0
+        table = np.array([(max(era.start, self.closed_until), era.batch, era.window) for era in self.eras])
+        era = table[1:, 0].searchsorted(times, "right") if len(table) > 1 else 0
         start, batch, window = table[era].T
-        starts = np.maximum(times // batch * batch, np.maximum(start, self.closed_until))
-        return starts, np.broadcast_to(window, times.shape)
+        return np.maximum(times // batch * batch, start), np.full(len(times), window)
 
     def end_of(self, time: int) -> int:
         """The end of the batch that holds `time`."""

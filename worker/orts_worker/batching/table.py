@@ -25,8 +25,11 @@ class Table:
     def __len__(self) -> int:
         return len(self._columns["unit"])
 
-    def take(self, index: Index | slice) -> "Table":
-        return Table(**{name: column[index] for name, column in self._columns.items()})
+    def take(self, index: Index) -> "Table":
+        return Table(**{name: column.take(index) for name, column in self._columns.items()})
+
+    def span(self, start: int, end: int) -> "Table":
+        return Table(**{name: column[start:end] for name, column in self._columns.items()})
 
     def where(self, keep: NDArray[np.bool_]) -> "Table":
         return self if np.count_nonzero(keep) == len(keep) else self.take(keep.nonzero()[0])
@@ -71,9 +74,13 @@ def equal_pairs(left: Column, right: Column) -> tuple[Index, Index]:
         return i, j
     low = right.searchsorted(left)
     i = (right.take(low, mode="clip") == left).nonzero()[0]
-    j = low[i]
-    matches = right.searchsorted(left[i], "right") - j
-    if matches.sum() == len(i):
+    j = low.take(i)
+    if not len(i):
         return i, j
+    found = right.take(j)
+    # Past the end is the start again, which at worst costs the search below.
+    if not np.count_nonzero(right.take(j + 1, mode="wrap") == found):
+        return i, j
+    matches = right.searchsorted(found, "right") - j
     shift = (j - matches.cumsum() + matches).repeat(matches)
     return i.repeat(matches), shift + np.arange(len(shift))

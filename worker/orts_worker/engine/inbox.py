@@ -1,97 +1,121 @@
 """Events wait here until there are enough of them to be worth handing to the joins."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Generic, TypeVar
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from orts_worker.batching.clock import Clock
 from orts_worker.batching.conversions import EVERY_EXPERIMENT
 from orts_worker.batching.join import Join
-from orts_worker.batching.table import Column, Table, first_of_each
-from orts_worker.engine.records import OFFSET_BITS, Chunk, Load
+from orts_worker.batching.table import Column, Table
+from orts_worker.engine.records import OFFSET_BITS, Chunk
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Counts, Rows, hash_ids
 
 _OFFSET_MASK = (1 << OFFSET_BITS) - 1
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
+_Label = TypeVar("_Label")
+
+
+class _Pile(Generic[_Label]):
+    """Loads' rows, left as bytes, since most loads are too small to be worth a call to numpy."""
+
+    def __init__(self, dtype: np.dtype[np.void]) -> None:
+        self.dtype = dtype
+        self.labels: dict[_Label, int] = {}
+        self._loads: list[bytes] = []
+        # Each load's labels by their numbers here, and where each load's begin.
+        self._numbers: list[int] = []
+        self._firsts: list[int] = []
+
+    def add(self, data: bytes, labels: Sequence[_Label]) -> None:
+        known = self.labels
+        self._loads.append(data)
+        self._firsts.append(len(self._numbers))
+        self._numbers += [known.setdefault(label, len(known)) for label in labels]
+
+    def rows(self) -> tuple[Rows, Column]:
+        """All the rows, and the number of each one's label."""
+        rows = np.frombuffer(b"".join(self._loads), self.dtype)
+        firsts = np.repeat(self._firsts, [len(data) // self.dtype.itemsize for data in self._loads])
+        return rows, np.take(self._numbers, firsts + rows["label"])
+
 
 class Inbox:
     def __init__(self) -> None:
         self.rows = 0
-        self._exposures: list[Table] = []
-        self._labels: dict[tuple[str, str], int] = {}
-        self._conversions: dict[str, list[Table]] = {}
-        self._links: list[Table] = []
+        self._exposures = _Pile[tuple[str, str]](EXPOSURE)
+        # By goal, the experiment named, and topic.
+        self._conversions = _Pile[tuple[str, str, str]](CONVERSION)
+        self._links: list[bytes] = []
 
     def add(self, chunk: Chunk, clock: Clock) -> list[tuple[str, Counts]]:
         """Take the events that the clock has not seen. Return the new counts, with their topics."""
         counts = []
         for load in chunk.loads:
             seen = _seen_before(load.topic, chunk, clock)
-
-            def unseen(data: bytes, dtype: np.dtype[np.void], seen: Column | None = seen) -> Rows:
-                rows = np.frombuffer(data, dtype)
-                self.rows += len(rows)
-                return rows if seen is None else rows[_is_new(rows["row"], seen)]
-
-            if load.exposures:
-                self._add_exposures(load, unseen(load.exposures, EXPOSURE))
-            if load.conversions:
-                self._add_conversions(load, unseen(load.conversions, CONVERSION))
-            if load.links:
-                rows = unseen(load.links, LINK)
-                self._links.append(Table(unit=rows["unit"], other=rows["other"], time=rows["time"]))
+            if data := self._unseen(load.exposures, EXPOSURE, seen):
+                self._exposures.add(data, load.exposure_labels)
+            if data := self._unseen(load.conversions, CONVERSION, seen):
+                self._conversions.add(data, [(*label, load.topic) for label in load.conversion_labels])
+            if data := self._unseen(load.links, LINK, seen):
+                self._links.append(data)
             counts += [(load.topic, c) for c in load.counts if seen is None or _is_new(c.row, seen)]
         return counts
 
-    def exposures(self, joins: Mapping[str, Join]) -> Iterator[tuple[str, Column, Column, Column]]:
+    def exposures(self, joins: Mapping[str, Join]) -> Iterator[tuple[str, Table]]:
         """Each experiment's units, times and arm slots."""
-        if not self._exposures:
+        if not (labels := self._exposures.labels):
             return
-        keys = list(dict.fromkeys(key for key, _ in self._labels))
-        number = {key: index for index, key in enumerate(keys)}
-        experiment_of = np.array([number[key] for key, _ in self._labels], np.min_scalar_type(len(keys)))
-        slot_of = np.array([joins[key].slot_of(arm) if key in joins else -1 for key, arm in self._labels])
-        rows = Table.concatenate(self._exposures)
-        rows = rows.take(experiment_of[rows["label"]].argsort(kind="stable"))
-        experiments, slots = experiment_of[rows["label"]], slot_of[rows["label"]]
-        starts = first_of_each(experiments).nonzero()[0].tolist()
-        for start, end in zip(starts, [*starts[1:], len(rows)], strict=False):
-            if (key := keys[experiments[start]]) in joins:
-                yield key, rows["unit"][start:end], rows["time"][start:end], slots[start:end]
+        rows, label = self._exposures.rows()
+        slots = np.array([joins[key].slot_of(arm) if key in joins else -1 for key, arm in labels])
+        table = Table(unit=rows["unit"], time=rows["time"], arm=slots.take(label))
+        keys = [key for key, _ in labels]
+        yield from ((key, own) for key, own in _split(table, label, keys) if key in joins)
 
     def conversions(self) -> Iterator[tuple[str, Table]]:
         """Each goal's conversions, sorted by unit."""
-        return ((goal, Table.concatenate(tables).by_unit()) for goal, tables in self._conversions.items())
-
-    def links(self) -> Table | None:
-        return Table.concatenate(self._links) if self._links else None
-
-    def _add_exposures(self, load: Load, rows: Rows) -> None:
-        known = self._labels
-        numbers = np.array([known.setdefault(label, len(known)) for label in load.exposure_labels])
-        self._exposures.append(Table(unit=rows["unit"], time=rows["time"], label=numbers[rows["label"]]))
-
-    def _add_conversions(self, load: Load, rows: Rows) -> None:
-        goals, experiments = zip(*load.conversion_labels, strict=True)
+        if not self._conversions.labels:
+            return
+        rows, label = self._conversions.rows()
+        goals, experiments, topics = zip(*self._conversions.labels, strict=True)
         targets = np.where([bool(key) for key in experiments], hash_ids(experiments), EVERY_EXPERIMENT)
         # One with no id is known by its record, so it counts once even if an import brings it as well.
-        record = (
-            rows["row"].astype(np.uint64) * _ODD_MULTIPLIER + rows["time"].astype(np.uint64)
-        ) ^ np.uint64(xxh3_64_intdigest(load.topic.encode()))
+        record = rows["row"].astype(np.uint64) * _ODD_MULTIPLIER + rows["time"].astype(np.uint64)
         table = Table(
             unit=rows["unit"],
             time=rows["time"],
             value=rows["value"],
-            id=np.where(rows["id"], rows["id"], record),
-            target=targets[rows["label"]],
+            id=np.where(rows["id"], rows["id"], record ^ hash_ids(topics).take(label)),
+            target=targets.take(label),
         )
-        names, goal_of = np.unique(np.array(goals, object), return_inverse=True)
-        row_goals = goal_of[rows["label"]]
-        for index, goal in enumerate(names):
-            if len(own := table.where(row_goals == index)):
-                self._conversions.setdefault(goal, []).append(own)
+        yield from ((goal, own.by_unit()) for goal, own in _split(table, label, goals))
+
+    def links(self) -> Table | None:
+        rows = np.frombuffer(b"".join(self._links), LINK)
+        return Table(unit=rows["unit"], other=rows["other"], time=rows["time"]) if len(rows) else None
+
+    def _unseen(self, data: bytes, dtype: np.dtype[np.void], seen: Column | None) -> bytes:
+        self.rows += len(data) // dtype.itemsize
+        if seen is None:
+            return data
+        rows = np.frombuffer(data, dtype)
+        return rows.compress(_is_new(rows["row"], seen)).tobytes()
+
+
+def _split(table: Table, label: Column, names: Sequence[str]) -> Iterator[tuple[str, Table]]:
+    """Group rows by the name of their label."""
+    numbers: dict[str, int] = {}
+    groups = [numbers.setdefault(name, len(numbers)) for name in names]
+    # numpy sorts small integers by radix.
+    group = np.array(groups, np.min_scalar_type(len(numbers))).take(label)
+    table = table.take(group.argsort(kind="stable"))
+    ends = np.bincount(group, minlength=len(numbers)).cumsum().tolist()
+    for name, (start, end) in zip(numbers, pairwise([0, *ends]), strict=True):
+        if end > start:
+            yield name, table.span(start, end)
 
 
 def source_of(row: int) -> tuple[int, int]:

@@ -82,8 +82,8 @@ class Roster:
         if not self.inbox.rows:
             return
         inbox, self.inbox = self.inbox, Inbox()
-        for key, *columns in inbox.exposures(self._joins):
-            self._joins[key].expose(*columns)
+        for key, rows in inbox.exposures(self._joins):
+            self._joins[key].expose(rows)
             self.touched.add(key)
         for goal, rows in inbox.conversions():
             self._add_conversions(goal, rows)
@@ -99,13 +99,13 @@ class Roster:
 
         No slack leaves none, so a newcomer that looks further back finds the same wherever merges fell.
         """
-        if len(self._links):
+        if self._links:
             self._links.expire(self._links_floor(), slack)
         for goal, conversions in list(self._goals.items()):
             if not self._keys_by_goal[goal]:
                 self._changed_goals.add(goal)
                 del self._goals[goal], self._keys_by_goal[goal]
-            elif len(conversions):
+            elif conversions:
                 self._changed_goals.add(goal)
                 conversions.expire(self._conversions_floor(goal), slack)
 
