@@ -102,10 +102,16 @@ class Ingest:
                 if member.new is not None:
                     await self._begin(member, definitions)
                     continue
+                for source in self.sources.values():
+                    await source.locate(member.consumer)
+                live = not any(source.behind for source in self.sources.values())
+                if live and fetched:
+                    # aiokafka would fetch again at once, and what it brought would be a whole round old.
+                    member.consumer.pause(*self.sources)
                 earlier, written = written, await self._forward(member, definitions, fetched)
             # Staying one round ahead keeps the log short, so no command waits behind a backlog.
             await self._shards.folded(earlier)
-            if not any(source.behind for source in self.sources.values()):
+            if live:
                 await asyncio.sleep(began + _ROUND_SECONDS - time.monotonic())
 
     async def _begin(self, member: Member, definitions: Definitions) -> None:
@@ -124,8 +130,6 @@ class Ingest:
     async def _forward(self, member: Member, definitions: Definitions, fetched: Fetched) -> dict[int, int]:
         """Write one chunk to every shard, and return the offsets once all are acknowledged."""
         sources = self.sources
-        for source in sources.values():
-            await source.locate(member.consumer)
         moved = any(source.position > source.reported for source in sources.values())
         if not moved and time.monotonic() < self._reported_at + self._report_seconds:
             await self._bookmarks.save(member.consumer)

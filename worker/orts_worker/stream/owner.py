@@ -63,6 +63,8 @@ class Owner:
         self.unpublished = Unpublished()
         if outbox:
             self.unpublished = msgspec.msgpack.decode(open_versioned(outbox, "the outbox"), type=Unpublished)
+        # The seconds that it took to put the last checkpoint together.
+        self.cost = 0.0
         self._log_end = log_end
         self._settled_at = time.monotonic()
 
@@ -105,19 +107,22 @@ class Owner:
                 ) from None
             self.offset = record.offset + 1
 
-    def needs_settling(self) -> bool:
+    def needs_settling(self, rest: float) -> bool:
+        """A checkpoint that can wait comes at least `rest` seconds after the last."""
         shard, pending, age = self.shard, self.unpublished, time.monotonic() - self._settled_at
         if self.caught_up and (shard.outbox.replies or pending.replies or pending.allocations):
             return True
         if shard.outbox or pending.batches or pending.rejected or (self.caught_up and shard.head.unannounced):
             hurried = not self.caught_up or shard.head.clock.catching_up
-            return not hurried or age >= _CATCH_UP_CHECKPOINT_SECONDS
-        return self.offset > self.checkpointer.offset and age >= _CHECKPOINT_SECONDS
+            return not hurried or age >= max(rest, _CATCH_UP_CHECKPOINT_SECONDS)
+        return self.offset > self.checkpointer.offset and age >= max(rest, _CHECKPOINT_SECONDS)
 
     async def settle(self, settings: Settings, sender: Sender, vitals: Vitals) -> None:
         # 1. Store the state, the offset and what is to be published, all at once.
+        began = time.monotonic()
         allocations = self._collect()
         state = self.checkpointer.take_changes(self.offset)
+        self.cost = time.monotonic() - began
         pending = self.unpublished
         await vitals.patiently(
             "checkpoint", partial(self.store.checkpoint, state, allocations, pending.dump())

@@ -28,6 +28,9 @@ _PARTITION_FETCH_BYTES = 4 << 20
 _POLL_SECONDS = 0.5
 _FIRST_POLL_SECONDS = 0.05
 _UPKEEP_SECONDS = 2.0
+# With thousands of experiments a checkpoint takes seconds. Those that can wait then get a tenth of the time.
+_REST_PER_SECOND_SPENT = 9
+_LONGEST_REST_SECONDS = 20.0
 
 Last = Literal["handover", "leaving"]
 
@@ -158,8 +161,9 @@ class Shards:
             await delivery.done.wait()
 
     async def _attend(self, owners: dict[int, Owner], owner: Owner, upkeep: bool, last: Last | None) -> None:
+        rest = min(_REST_PER_SECOND_SPENT * sum(each.cost for each in owners.values()), _LONGEST_REST_SECONDS)
         try:
-            if last or owner.needs_settling():
+            if last or owner.needs_settling(rest):
                 await owner.settle(self._settings, self._sender, self._vitals)
             if last or upkeep:
                 # Through a handover the shard stays alive, so that commands wait for its next owner.
