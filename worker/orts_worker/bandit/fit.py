@@ -36,7 +36,7 @@ def fit(prior: Gaussians, pull: Array | float, likelihood: Likelihood, fresh_lev
     moved = np.zeros(prior.mean.shape)
     newton = _step_with_levels if fresh_levels else _step
     for number in range(MAX_STEPS):
-        carried = pull - times(prior.precision, moved)
+        carried = pull - times(prior.precision, moved) if number else pull
         precision, step, stride = newton(prior.precision, carried, gradient, weights)
         longest = float(np.maximum.reduce(np.abs(stride), axis=None)) if number else 0.25
         if longest > 0.25:
@@ -51,7 +51,7 @@ def fit(prior: Gaussians, pull: Array | float, likelihood: Likelihood, fresh_lev
     return Fit(Gaussians(prior.mean + moved, symmetric(precision)), scores, weights)
 
 
-def _step(prior: Array, force: Array, gradient: Array, weights: Array) -> tuple[Array, Array, Array]:
+def _step(prior: Array, force: Array | float, gradient: Array, weights: Array) -> tuple[Array, Array, Array]:
     """The posterior's precision here, and Newton's step for the effects and for the scores."""
     precision = prior.copy()
     diagonals(precision)[...] += weights.sum(axis=1)
@@ -60,15 +60,15 @@ def _step(prior: Array, force: Array, gradient: Array, weights: Array) -> tuple[
 
 
 def _step_with_levels(
-    prior: Array, force: Array, gradient: Array, weights: Array
+    prior: Array, force: Array | float, gradient: Array, weights: Array
 ) -> tuple[Array, Array, Array]:
     """The same with the levels eliminated, so a huge history cannot drown a small batch's in rounding."""
     total = np.add.reduce(weights, axis=2, keepdims=True) + LEAST_WEIGHT
     level_steps = np.add.reduce(gradient, axis=2, keepdims=True) / total
     fractions = weights / total
     precision = balanced(prior - weights.transpose(0, 2, 1) @ fractions)
-    force = force + np.add.reduce(gradient - weights * level_steps, axis=1)
+    net = force + np.add.reduce(gradient - weights * level_steps, axis=1)
     ground = int(precision[0].diagonal().argmax())
-    force[:, ground] = 0
-    step = solve(grounded(precision, ground, 1), force)
+    net[:, ground] = 0
+    step = solve(grounded(precision, ground, 1), net)
     return precision, step, step[:, None] + (level_steps - fractions @ step[:, :, None])

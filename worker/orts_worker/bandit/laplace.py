@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orts_worker.bandit.best import best_of_correlated
 from orts_worker.bandit.gaussian import Gaussians, centring
@@ -84,19 +85,24 @@ class LaplacePolicy(Policy):
         return best_of_correlated(*self._moments(arms))
 
     def _save(self) -> dict[str, Any]:
-        rows, columns = np.triu_indices(len(self._index))
         mean, precision = self._beliefs
-        return {"prior": self._prior, "mean": pack(mean), "precision": pack(precision[:, rows, columns])}
+        triangle = precision[:, _upper(len(self._index))]
+        return {"prior": self._prior, "mean": pack(mean), "precision": pack(triangle)}
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self._set_prior(state["prior"])
         count, size = len(self._beliefs.mean), len(self._index)
-        rows, columns = np.triu_indices(size)
+        rows, columns = _upper(size).nonzero()
         precision = np.empty((count, size, size))
         precision[:, rows, columns] = precision[:, columns, rows] = unpack(
             state["precision"], count, len(rows)
         )
         self._beliefs = Gaussians(unpack(state["mean"], count, size), precision)
+
+
+def _upper(size: int) -> NDArray[np.bool_]:
+    places = np.arange(size)
+    return places[:, None] <= places
 
 
 def log_odds_of(posteriors: WarmStart) -> tuple[Array, Array]:

@@ -43,8 +43,9 @@ class RatioPolicy(LaplacePolicy):
     def belief(self, arms: Sequence[str]) -> tuple[Array, Array]:
         """The mean and covariance of these arms' effects, each less the average of them all."""
         mean, covariance = super().belief(arms)
-        covariance = covariance - covariance.mean(axis=0)
-        return mean - mean.mean(), covariance - covariance.mean(axis=1, keepdims=True)
+        total, size = np.add.reduce, len(mean)
+        covariance = covariance - total(covariance) / size
+        return mean - total(mean) / size, covariance - total(covariance, axis=1, keepdims=True) / size
 
     def update_all(self, batches: Sequence[Batch], runs: int | None = None) -> list[bool]:
         # Under the flat prior, whether a batch has a fit depends on the batches before it.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from orts_worker.batching.parts import Parts, Stored, under, within
 from orts_worker.batching.runs import SLACK, Runs
 from orts_worker.batching.schedule import NEVER, Schedule
-from orts_worker.batching.table import Column, Table, first_of_each
+from orts_worker.batching.table import Column, Table, first_of_each, stretches
 from orts_worker.messages.limits import MAX_ARM_SLOTS
 from orts_worker.messages.outputs import EventCounts
 from orts_worker.messages.times import SECOND
@@ -121,20 +121,23 @@ class Enrolment:
         first = first_of_each(rows["unit"])
         if np.count_nonzero(first) == len(first):
             return rows
-        if not once and np.ptp(terms := self._terms(rows["time"])):
+        if not once and (terms := self._terms(rows["time"])) is not None:
             order = np.lexsort((terms, rows["unit"]))
             rows = rows.take(order)
             first = first_of_each(rows["unit"], terms[order])
-        starts = first.nonzero()[0]
+        starts, others, stretch = stretches(first)
         origin = rows["time"].min()
-        time, rank = np.divmod(np.minimum.reduceat(self.precedence(rows, origin), starts), MAX_ARM_SLOTS)
-        arm = self._slots_by_rank[rank]
-        elsewhere = rows["mixed"] | (rows["arm"] != arm[first.cumsum() - 1])
+        precedence = self.precedence(rows, origin)
+        best = precedence.take(starts)
+        np.minimum.at(best, stretch, precedence.take(others))
+        arm, mixed = rows["arm"], rows["mixed"].take(starts)
+        mixed[stretch[rows["mixed"].take(others) | (arm.take(others) != arm.take(others - 1))]] = True
+        time = best // MAX_ARM_SLOTS
         return Table(
-            unit=rows["unit"][starts],
+            unit=rows["unit"].take(starts),
             time=time.astype(np.int64) + origin,
-            arm=arm,
-            mixed=np.logical_or.reduceat(elsewhere, starts),
+            arm=self._slots_by_rank.take(best - time * MAX_ARM_SLOTS),
+            mixed=mixed,
         )
 
     def _note_spent(self, rows: Table) -> None:
@@ -147,18 +150,20 @@ class Enrolment:
             spent[index[found["time"] == rows["time"][index]]] = True
         return spent
 
-    def _terms(self, times: Column) -> Column:
+    def _terms(self, times: Column) -> Column | None:
         """Number the spans in which a unit cannot be forgotten, so only its earliest exposure matters.
 
         It is forgotten `remember` after the start of a batch, and no open batch starts before `closed_until`.
+        None stands for the usual case, in which all the times are in the first span.
         """
-        terms = np.full(len(times), -1)
         (ahead,) = (times >= self._schedule.closed_until + self._remember - SECOND).nonzero()
-        if len(ahead):
-            # Starts are remembered to the second, and one that follows a cut may lie within it.
-            back = (times[ahead] - self._remember) // SECOND * SECOND + SECOND - 1
-            starts = self._schedule.terms(np.maximum(back, self._schedule.closed_until))[0]
-            terms[ahead] = np.where(back < self._schedule.closed_until, -1, starts)
+        if not len(ahead):
+            return None
+        # Starts are remembered to the second, and one that follows a cut may lie within it.
+        back = (times[ahead] - self._remember) // SECOND * SECOND + SECOND - 1
+        starts = self._schedule.terms(np.maximum(back, self._schedule.closed_until))[0]
+        terms = np.full(len(times), -1)
+        terms[ahead] = np.where(back < self._schedule.closed_until, -1, starts)
         return terms
 
     def _news(self, rows: Table) -> Table:
@@ -168,11 +173,9 @@ class Enrolment:
             return rows
         order = found[0].argsort(kind="stable")
         index, old = found[0][order], found[1].take(order)
-        rivals = (
-            (old["time"] >= self._schedule.closed_until)
-            & (self._terms(old["time"]) == self._terms(rows["time"][index]))
-            & ~self._is_spent(old)
-        )
+        rivals = (old["time"] >= self._schedule.closed_until) & ~self._is_spent(old)
+        if (terms := self._terms(np.concatenate([old["time"], rows["time"][index]]))) is not None:
+            rivals &= terms[: len(old)] == terms[len(old) :]
         index, old = index[rivals], old.where(rivals)
         new = rows.take(index)
         origin = min(rows["time"].min(), found[1]["time"].min())

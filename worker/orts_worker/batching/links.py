@@ -5,7 +5,7 @@ import numpy as np
 from orts_worker.batching.parts import Parts, Stored
 from orts_worker.batching.runs import Runs
 from orts_worker.batching.schedule import NEVER
-from orts_worker.batching.table import Column, Index, Table, equal_pairs, first_of_each
+from orts_worker.batching.table import Column, Index, Table, equal_pairs, first_of_each, stretches
 from orts_worker.messages.limits import MAX_LINKS_PER_ID
 
 
@@ -24,7 +24,7 @@ class Links:
     def add(self, rows: Table, floor: int) -> None:
         rows = rows.where((rows["unit"] != rows["other"]) & (rows["time"] >= floor))
         both_ways = Table.concatenate([rows, rows.replace(unit=rows["other"], other=rows["unit"])])
-        self._runs.add(_latest(both_ways), floor, _latest)
+        self._runs.add(_latest(both_ways.by_unit()), floor, _latest)
 
     def expire(self, floor: int, slack: float) -> None:
         self._runs.expire(floor, slack)
@@ -43,18 +43,16 @@ class Links:
         via, far = self._step(near, since[owner])
         # Every personal id links back, so the second step also tells which of the first to trust.
         owner = np.tile(owner[via], 2)
-        ids = np.concatenate([near[via], far])
-        order = np.lexsort((owner, ids))
-        owner, ids = owner[order], ids[order]
-        keep = first_of_each(ids, owner) & (ids != units[owner])
-        return (owner[keep], ids[keep]) if keep.any() else None
+        found = Table(unit=np.concatenate([near[via], far]), other=owner, time=since[owner])
+        found = _latest(found.where(found["unit"] != units[owner]).by_unit())
+        return (found["other"], found["unit"]) if len(found) else None
 
     def _step(self, ids: Column, since: Column) -> tuple[Index, Column]:
         """Follow the links of sorted ids, but not of one that is too widely linked to be a person's."""
         found = self._runs.all_matches(ids[first_of_each(ids)])
         if found is None:
             return np.empty(0, np.intp), ids[:0]
-        links = _latest(found[1].where(found[1]["time"] >= since.min()))
+        links = _latest(found[1].where(found[1]["time"] >= since.min()).by_unit())
         group = first_of_each(links["unit"]).cumsum()
         links = links.where(np.bincount(group)[group] <= MAX_LINKS_PER_ID)
         index, link = equal_pairs(ids, links["unit"])
@@ -63,18 +61,19 @@ class Links:
 
 
 def _latest(rows: Table) -> Table:
-    """One row for each pair, with its latest time, sorted by unit."""
-    order = rows["unit"].argsort()
-    units, others = rows["unit"][order], rows["other"][order]
+    """Of rows sorted by unit, one for each pair, with its latest time."""
+    first = first_of_each(rows["unit"])
     # Sorting by two keys is slow, and needed only for the few ids that have several others.
-    first = first_of_each(units)
-    group = first.cumsum()
-    several = np.zeros(len(units) + 1, np.bool_)
-    several[group[first_of_each(others) & ~first]] = True
-    (tangled,) = several[group].nonzero()
-    order[tangled] = order[tangled[np.lexsort((others[tangled], units[tangled]))]]
-    others = rows["other"][order]
-    (starts,) = first_of_each(units, others).nonzero()
-    return Table(
-        unit=units[starts], other=others[starts], time=np.maximum.reduceat(rows["time"][order], starts)
-    )
+    if np.count_nonzero(changes := first_of_each(rows["other"]) & ~first):
+        group = first.cumsum()
+        several = np.zeros(len(rows) + 1, np.bool_)
+        several[group[changes]] = True
+        (tangled,) = several.take(group).nonzero()
+        order = np.arange(len(rows))
+        order[tangled] = tangled[np.lexsort((rows["other"][tangled], rows["unit"][tangled]))]
+        rows = rows.take(order)
+        first |= first_of_each(rows["other"])
+    starts, others, stretch = stretches(first)
+    latest = rows.take(starts)
+    np.maximum.at(latest["time"], stretch, rows["time"].take(others))
+    return latest

@@ -67,6 +67,15 @@ def first_of_each(*keys: Column) -> NDArray[np.bool_]:
     return first
 
 
+def stretches(first: NDArray[np.bool_]) -> tuple[Index, Index, Index]:
+    """The rows that begin a stretch, the other rows, and the stretch of each of those.
+
+    Most stretches are of one row, so `ufunc.at` over the others is quicker than `reduceat` over all.
+    """
+    others = (~first).nonzero()[0]
+    return first.nonzero()[0], others, others - np.arange(1, len(others) + 1)
+
+
 def equal_pairs(left: Column, right: Column) -> tuple[Index, Index]:
     """Every (i, j) with left[i] == right[j], for two sorted columns."""
     if len(left) > len(right):
