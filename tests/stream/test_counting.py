@@ -86,6 +86,7 @@ def test_bad_records_are_rejected_with_their_cause_and_skew_nothing(deployment):
         "more conversions": counts("banner", T0, A=(1, 2), B=(5, 1)),
         "2000": exposure("checkout", "green", "u8", "1970-01-02T00:00:00Z"),
         "takes counts": exposure("banner", "A", "u7", T0),
+        "takes events": counts("checkout", T0, control=(10, 3), green=(10, 1)),
         "other numbers": counts("banner", T0 + HOUR, A=(10, 3), B=(10, 1)),
     }
     good = [
@@ -97,12 +98,15 @@ def test_bad_records_are_rejected_with_their_cause_and_skew_nothing(deployment):
         *[counts("banner", T0 + HOUR, A=(10, 2), B=(10, 1))] * 2,
     ]
     deployment.send([*good, *bad.values()], partition=0)
-    deployment.start_worker()
+    worker = deployment.start_worker()
     deployment.run("close", "checkout", "--yes")
     deployment.run("close", "banner", "--yes")
 
     assert deployment.batches("checkout") == {T0: {"control": (1, 1), "green": (1, 0)}}
     assert deployment.batches("banner") == {T0 + HOUR: {"A": (10, 2), "B": (10, 1)}}
+    outcomes = ("accepted", "rejected", "undeclared", "other")
+    # The counts that contradict earlier ones are refused only by their shard.
+    assert [worker.metric(f'orts_events_total{{outcome="{name}"}}') for name in outcomes] == [6, 8, 2, 0]
     rejected = sorted((message for _, message in deployment.read("rejected")), key=lambda m: m["offset"])
     assert [message["offset"] for message in rejected] == list(range(len(good), len(good) + len(bad)))
     for words, message in zip(bad, rejected, strict=True):

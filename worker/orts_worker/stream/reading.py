@@ -51,11 +51,12 @@ class Reading:
         routed = self._router.route(self._topic, events.placed(self._places.take))
         misfits = self._places.searchsorted([place for place, _ in routed.rejections]).tolist()
         causes = dict(events.rejections) | dict(zip(misfits, (c for _, c in routed.rejections), strict=True))
-        usable = len(events.counts) + self._report_times(events, list(causes), sources)
+        usable = self._report_times(events, list(causes), sources)
+        usable += sum(counts.row not in causes for counts in events.counts)
         outcomes["rejected"] += len(causes)
         outcomes["undeclared"] += routed.undeclared
         outcomes["accepted"] += usable - routed.undeclared
-        outcomes["other"] += max(0, len(self._values) - usable - len(events.rejections) - len(misfits))
+        outcomes["other"] += len(self._values) - usable - len(causes)
         return routed.loads, [self._rejected(row, causes[row]) for row in sorted(causes)]
 
     def _report_times(self, events: Events, rejected: list[int], sources: Mapping[int, Source]) -> int:
