@@ -23,6 +23,7 @@ class RatioPolicy(LaplacePolicy):
         self._weights: Array = np.ones(1)
         # Arms share a number once batches have compared them, directly or through other arms.
         self._groups: dict[str, int] = {}
+        self._blend: tuple[Gaussians, int, tuple[Array, Array]] | None = None
         super().__init__(decay, prior)
 
     @property
@@ -107,10 +108,13 @@ class RatioPolicy(LaplacePolicy):
         return mean[0].take(places), covariance[0].take(places, axis=0).take(places, axis=1)
 
     def _blended(self, ground: int) -> tuple[Array, Array]:
-        mean, covariance = self._beliefs.mean, invert_about(self._beliefs.precision, ground)
-        if len(mean) == 1:
-            return mean, covariance
-        return auto_decay.blend(mean, covariance, self._weights[None], ground)
+        # A decision asks several times, and with many arms the inversion is much of its cost.
+        if self._blend is None or self._blend[0] is not self._beliefs or self._blend[1] != ground:
+            moments = self._beliefs.mean, invert_about(self._beliefs.precision, ground)
+            if len(self._weights) > 1:
+                moments = auto_decay.blend(*moments, self._weights[None], ground)
+            self._blend = self._beliefs, ground, moments
+        return self._blend[2]
 
     def _set_decay(self, decay: Decay) -> None:
         if decay == "auto":
