@@ -1,6 +1,6 @@
 """The manual's `orts-worker` command lines run, in order, on the files that they name.
 
-Other tests run what cannot be run from here: tests/security the secure start, tests/deploy Compose and Helm.
+tests/deploy checks the Compose and Helm commands, which cannot be run from here.
 """
 
 import gzip

@@ -85,7 +85,7 @@ def test_relative_links_resolve(page):
 
 @pytest.mark.parametrize(
     ("name", "types"),
-    [("experiments.md", [Definition]), ("allocations.md", [Allocation, ClosedBatch, Rejected])],
+    [("experiments.md", [Definition]), ("results.md", [Allocation, ClosedBatch]), ("events.md", [Rejected])],
 )
 def test_the_reference_names_every_field(name, types):
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / name).read_text(encoding="utf-8")))

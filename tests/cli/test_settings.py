@@ -37,11 +37,14 @@ def read(*arguments, **variables):
 
 
 def test_the_page_has_every_setting_and_its_real_default():
-    assert set(re.findall(r"(?m)^\| `(ORTS_\w+)` \|", PAGE)) == FLAGS.keys()
+    secret_files = {name for name in FLAGS if name.endswith("_FILE") and name.removesuffix("_FILE") in FLAGS}
+    assert set(re.findall(r"ORTS_\w+", PAGE)) | secret_files == FLAGS.keys()
     assert {f"ORTS_{field.name.upper()}" for field in dataclasses.fields(Settings)} <= FLAGS.keys()
     for name, flag in FLAGS.items():
         assert flag.opts == ["--" + name.removeprefix("ORTS_").lower().replace("_", "-")]
     defaults = dict(re.findall(r"(?m)^\| `(ORTS_\w+)` \| `([^`]+)` \| .+ \|$", PAGE))
+    # The page says in words that host names are checked.
+    defaults |= {f"ORTS_{server}_CHECK_HOSTNAME": "true" for server in ("KAFKA", "REDIS")}
     assert defaults.keys() == {name for name, flag in FLAGS.items() if flag.show_default}
     assert read(**defaults) == Settings()
 

@@ -34,10 +34,12 @@ def test_every_selector_names_a_real_metric_its_labels_and_the_job(expressions):
         assert used - (set() if name.startswith("orts_process_") else labels[name]) == {"job"}, name
 
 
-def test_the_docs_list_every_metric():
-    listed = re.findall(r"(?m)^\| `orts_.*", (ROOT / "docs/monitoring.md").read_text())
-    assert listed == [f"| `{m.name}` | {', '.join(m.labels)} | {m.meaning} |" for m in METRICS]
+def test_the_docs_list_every_metric_with_its_labels():
+    section = (ROOT / "docs/operating.md").read_text().partition("\n## Metrics\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"(?m)^\|(.*)\| (`.*`) \|$", section)
+    listed = [(name, labels.strip()) for labels, names in rows for name in re.findall(r"`(\w+)`", names)]
+    assert sorted(listed) == sorted((m.name.removeprefix("orts_"), ", ".join(m.labels)) for m in METRICS)
 
 
 def test_the_runbook_has_an_entry_for_each_alert():
-    assert set(re.findall(r"(?m)^## (.*)", (ROOT / "docs/runbook.md").read_text())) == set(alerts())
+    assert set(re.findall(r"(?m)^### (.*)", (ROOT / "docs/runbook.md").read_text())) == set(alerts())

@@ -13,6 +13,7 @@ from openfeature.evaluation_context import EvaluationContext
 
 from orts_worker.messages.flags import flagd_flags, growthbook_features
 from orts_worker.messages.outputs import Allocation, ArmFigures
+from tests.test_doc_examples import ROOT, fences
 
 UNITS = [f"u-{n}" for n in range(4000)]
 
@@ -103,3 +104,32 @@ def test_growthbook_serves_each_of_a_thousand_arms_at_the_default_floor():
     buckets = Counter(chooseVariation(bucket / 10_000, ranges) for bucket in [*range(2000), 9999])
     assert set(buckets) == set(range(1000))
     assert max(buckets[index] for index in range(999)) <= 3
+
+
+def from_the_manual(function):
+    [source] = [f.content for f in fences(ROOT / "docs/allocations.md", "python") if function in f.content]
+    defined = {}
+    exec(source, defined)
+    return defined[function]
+
+
+def test_the_manual_steers_an_existing_flagd_flag_and_keeps_its_other_rules():
+    flag = {
+        "state": "ENABLED",
+        "variants": {"green": "#0a0", "control": "#888"},
+        "defaultVariant": "green",
+        "targeting": {"if": [{"var": "staff"}, "green", {"fractional": [["green", 100], ["control", 0]]}]},
+    }
+    from_the_manual("steer_flag")(flag, "e", flagd_flags([allocation({"control": 1.0, "green": 0.0})]))
+    core = FlagdCore()
+    core.set_flags(json.dumps({"flags": {"e": flag}}))
+    contexts = [EvaluationContext("u-17", {"staff": staff}) for staff in (False, True)]
+    assert [core.resolve_string_value("e", "?", context).value for context in contexts] == ["#888", "#0a0"]
+
+
+def test_the_manual_steers_an_existing_growthbook_rule_whatever_its_order():
+    rule = {"hashVersion": 2, "variations": ["#0a0", "#888"], "meta": [{"key": "1"}, {"key": "0"}]}
+    body = growthbook_features([allocation({"control": 1.0, "green": 0.0})])
+    from_the_manual("steer_rule")(rule, "e", body, {"0": "control", "1": "green"})
+    sdk = GrowthBook(attributes={"id": "u-17"}, features={"e": {"rules": [rule]}})
+    assert sdk.get_feature_value("e", "?") == "#888"

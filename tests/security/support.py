@@ -1,4 +1,4 @@
-"""Certificates, a token endpoint, and the least rights as docs/security.md gives them."""
+"""Certificates, a token endpoint, and the least rights as docs/settings.md gives them."""
 
 import base64
 import json
@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import serialization as pem
 from tests.plain import HOUR, T0, conversion, exposure
 from tests.servers import wait_for
 
-PAGE = (Path(__file__).parents[2] / "docs/security.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/settings.md").read_text(encoding="utf-8")
 KAFKA_ACLS = [
     (kind, suffix, operation)
     for kind, suffix, operations in re.findall(r"(?m)^\| (topic|group) \| `orts\.(\S+)` \| (.+) \|$", PAGE)

@@ -32,3 +32,23 @@ def test_the_example_mappings_load_and_the_first_reads_an_order(mappings):
     order = {"total": 24.5, "number": 7}
     assert outcome(paid | {"order": order}, mappings[0]) == [converted(value=24.5, id="7"), linked("u", "v")]
     assert outcome(paid | {"order": order | {"test": True}}, mappings[0]) == [linked("u", "v")]
+
+
+SEEN = {"type": "exposure", "experiment": "e", "arm": "A", "time": WHEN}
+
+
+@pytest.mark.parametrize(
+    ("line", "record", "units"),
+    [
+        ("strict: false", {"type": "heartbeat"}, []),
+        ("unit: impression_id", SEEN | {"impression_id": "i"}, ["i"]),
+        ("unit: {join: [user, article]}", SEEN | {"user": "u", "article": "a"}, ["u\x1fa"]),
+        ("within: payload", {"schema": {}, "payload": SEEN | {"unit": "u"}}, ["u"]),
+        ("within: [payload.after, after]", {"after": SEEN | {"unit": "u"}}, ["u"]),
+    ],
+)
+def test_the_one_line_recipes(line, record, units, tmp_path):
+    assert f"`{line}`" in (DOCS / "formats.md").read_text()
+    file = tmp_path / "mapping.yaml"
+    file.write_text(f"extends: native\n{line}")
+    assert outcome(record, decoder(file)) == [exposed("e", "A", unit) for unit in units]
