@@ -9,11 +9,11 @@ from aiokafka import TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 from msgspec.structs import replace
 
-from orts_worker.batching.clock import Patience
+from orts_worker.batching.clock import Mark, Patience
 from orts_worker.engine.records import Chunk, Load, Record, shard_of
 from orts_worker.engine.router import Router
 from orts_worker.messages.formats import decoders_for
-from orts_worker.messages.times import MILLISECOND, MINUTE, SECOND
+from orts_worker.messages.times import MILLISECOND, SECOND
 from orts_worker.stream import wall
 from orts_worker.stream.bookmarks import Bookmarks, committed_offsets
 from orts_worker.stream.bulk_fetch import Columns, InBulk
@@ -21,19 +21,18 @@ from orts_worker.stream.control import Control
 from orts_worker.stream.definitions import Definitions, open_definitions
 from orts_worker.stream.group import Member, join_group
 from orts_worker.stream.kafka import Outgoing, Sender
+from orts_worker.stream.pace import Pace
 from orts_worker.stream.preconditions import Broken, check_topics
 from orts_worker.stream.reading import Reading
 from orts_worker.stream.shard_log import log_records
 from orts_worker.stream.shards import Shards
-from orts_worker.stream.sources import Source, far_ahead
+from orts_worker.stream.sources import Source
 from orts_worker.stream.vitals import Vitals
 
 Fetched = Mapping[TopicPartition, list[Columns]]
 
 _FETCH_BYTES = 8 << 20
 _PARTITION_FETCH_BYTES = 1 << 20
-# With no backlog, events gather for this long, since a round has a cost of its own.
-_ROUND_SECONDS = 0.04
 _CHECK_SECONDS = 5.0
 _GLANCE_SECONDS = 0.1
 
@@ -53,7 +52,8 @@ class Ingest:
         self._report_seconds = min(15.0, settings.idle / SECOND / 4)
         self._bookmarks = Bookmarks()
         self._reported_at = self._checked_at = 0.0
-        self._lead = MINUTE
+        self._pace = Pace()
+        self._marks: list[Mark] = []
         vitals.waiting["ingest"] = "joining the ingest group"
 
     async def run(self) -> None:
@@ -95,7 +95,7 @@ class Ingest:
         while True:
             self._vitals.moved("ingest")
             began = time.monotonic()
-            wanted = await self._pace(member)
+            wanted = await self._hold_back(member)
             # While there is no experiment yet, or a partition is paused, the wait may end at any moment.
             patience = self._report_seconds if len(wanted) == len(self.sources) > 0 else _GLANCE_SECONDS
             async with member.poll(min(1.0, patience), wanted) as fetched:
@@ -112,7 +112,7 @@ class Ingest:
             # Staying one round ahead keeps the log short, so no command waits behind a backlog.
             await self._shards.folded(earlier)
             if live:
-                await asyncio.sleep(began + _ROUND_SECONDS - time.monotonic())
+                await asyncio.sleep(began + self._pace.round_seconds(self._marks) - time.monotonic())
 
     async def _begin(self, member: Member, definitions: Definitions) -> None:
         """Start a new assignment, unless there has never been an experiment to count for."""
@@ -165,7 +165,7 @@ class Ingest:
                 rejected += refused
                 for shard, load in routed.items():
                     loads[shard].append(load)
-        marks = [source.take_mark() for source in self.sources.values()]
+        self._marks = marks = [source.take_mark() for source in self.sources.values()]
         patience = Patience(settings.idle, settings.outage)
         return [Chunk(own_time, patience, partitions, marks, load) for load in loads], rejected
 
@@ -178,10 +178,7 @@ class Ingest:
             return
         for define in news:
             self._router.declare(define.experiment, define.declaration)
-        spans = [
-            d.definition.open_us for d in definitions.declared.values() if d.definition.input == "events"
-        ]
-        self._lead = max(MINUTE, min(spans, default=0) // 2)
+        self._pace = Pace(declaration.definition for declaration in definitions.declared.values())
         # `apply` sends these too, but may be slower than our events, or may have died before it did.
         await self._send([(shard_of(define.experiment, self._shard_count), define) for define in news], [])
 
@@ -206,7 +203,7 @@ class Ingest:
         )
         return {record.partition or 0: offset for record, offset in zip(logged, offsets, strict=False)}
 
-    async def _pace(self, member: Member) -> list[TopicPartition]:
+    async def _hold_back(self, member: Member) -> list[TopicPartition]:
         """Pause the partitions that run far ahead, or memory would follow the backlog. Return the rest."""
         if not any(source.lag for source in self.sources.values()):
             waiting = set()
@@ -214,7 +211,7 @@ class Ingest:
             clock = self._shards.clock or await self._vitals.patiently(
                 "read a checkpoint", self._stores[0].clock
             )
-            waiting = far_ahead(list(self.sources.values()), clock, self._lead)
+            waiting = self._pace.far_ahead(self.sources.values(), clock)
         wanted = [partition for partition in self.sources if partition not in waiting]
         if self.sources:
             member.consumer.pause(*waiting)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from orts_worker.batching.clock import Clock, Mark
+from orts_worker.batching.clock import Mark
 from orts_worker.batching.progress import Progress
 from orts_worker.batching.table import Column
 from orts_worker.messages.times import MILLISECOND
@@ -59,19 +59,3 @@ class Source:
     @property
     def behind(self) -> bool:
         return self.lag is None or self.lag > _BEHIND
-
-
-def far_ahead(sources: list[Source], clock: Clock, lead: int) -> set[TopicPartition]:
-    """The partitions that should wait for the slowest one with a backlog, on this worker or another.
-
-    Waiting for one that is fully read would stop the deliveries that make it idle.
-    """
-    own = {source.partition for source in sources}
-    backlogs = [source.event_time for source in sources if source.behind]
-    for topic in clock.subscribed:
-        others = enumerate(clock.topics[topic].sources)
-        backlogs += [s.progress for index, s in others if s.behind and (topic, index) not in own]
-    slowest = min(filter(None, backlogs), default=None)
-    if slowest is None:
-        return set()
-    return {s.partition for s in sources if s.event_time and s.event_time > slowest + lead}
