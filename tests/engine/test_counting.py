@@ -24,9 +24,10 @@ SUMS = ("exposures", "conversions", "value_sum", "value_sum_squares")
 
 @pytest.fixture(autouse=True, scope="module")
 def tiny_runs():
-    """So that a few dozen events meet every kind of merge, and runs too large to merge."""
+    """So that a few dozen events meet every kind of merge and search, and runs too large to merge."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runs, "_SMALL_RUN", 1)
+        patch.setattr(runs, "_SIEVED_RUN", 4)
         patch.setattr(runs, "_LARGEST_RUN", 8)
         yield
 

@@ -113,14 +113,12 @@ class Join:
     def count_late(self, conversions: Table, earliest: int) -> bool:
         """Count the new conversions (sorted by unit) that came too late for their unit's batch."""
         era = self.schedule.eras[0]
-        if earliest >= self.schedule.closed_until + era.window:
+        if earliest >= (in_time := self.schedule.closed_until + era.window):
             return False
-        late = self._enrolment.counted_within(
-            era.batch + era.window, conversions["unit"], conversions["time"]
-        )
-        late &= meant_for(self.target, conversions)
-        self.counts.late_conversions += int(late.sum())
-        return bool(late.any())
+        old = conversions.where((conversions["time"] < in_time) & meant_for(self.target, conversions))
+        late = int(self._enrolment.counted_within(era.batch + era.window, old["unit"], old["time"]).sum())
+        self.counts.late_conversions += late
+        return late > 0
 
     def preview(self, until: int) -> Tallies:
         """Tally the open batches before `until` as they stand."""

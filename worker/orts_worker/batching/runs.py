@@ -1,7 +1,7 @@
 """A growing set of rows that can be looked up by unit and that expire by time."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
@@ -12,15 +12,36 @@ from orts_worker.batching.table import Column, Index, Table, equal_pairs
 SLACK = 0.125
 
 _SMALL_RUN = 256
+_SIEVED_RUN = 8192
 # Bounds the pause, the spare memory and the Redis write that one merge can cost.
 _LARGEST_RUN = 1 << 21
 
 
-class _Run(NamedTuple):
-    serial: int
-    rows: Table
-    earliest: int
-    latest: int
+class _Run:
+    def __init__(self, serial: int, rows: Table) -> None:
+        self.serial, self.rows = serial, rows
+        self.earliest, self.latest = int(rows["time"].min()), int(rows["time"].max())
+
+    def find(self, units: Column) -> tuple[Index, Index]:
+        """The places of equal pairs, in sorted `units` and in the run."""
+        own = self.rows["unit"]
+        if len(own) < max(_SIEVED_RUN, 2 * len(units)):
+            return equal_pairs(units, own)
+        slots = self._slots(units)
+        marked = self._sieve.take(slots >> 3) >> (slots.astype(np.uint8) & 7) & 1
+        (candidates,) = marked.view(np.bool_).nonzero()
+        index, found = equal_pairs(units.take(candidates), own)
+        return candidates.take(index), found
+
+    @cached_property
+    def _sieve(self) -> Column:
+        """A Bloom filter of one hash and 8 to 16 bits a row. It spares most units a search."""
+        marked = np.zeros(8 << len(self.rows).bit_length(), np.bool_)
+        marked[self._slots(self.rows["unit"])] = True
+        return np.packbits(marked, bitorder="little")
+
+    def _slots(self, units: Column) -> Column:
+        return (units.view(np.uint64) >> (61 - len(self.rows).bit_length())).view(np.int64)
 
 
 class Runs:
@@ -30,7 +51,7 @@ class Runs:
     """
 
     def __init__(self, stored: Stored | None = None) -> None:
-        self._runs = [_run(int(serial), Table.load(data)) for serial, data in (stored or {}).items()]
+        self._runs = [_Run(int(serial), Table.load(data)) for serial, data in (stored or {}).items()]
         self._runs.sort(key=lambda run: run.serial)
 
     def __len__(self) -> int:
@@ -64,20 +85,20 @@ class Runs:
             if collapse:
                 rows = collapse(rows)
         if len(rows):
-            self._runs.append(_run(self._runs[-1].serial + 1 if self._runs else 0, rows))
+            self._runs.append(_Run(self._runs[-1].serial + 1 if self._runs else 0, rows))
 
     def replace(self, rows: Table) -> None:
         """Hold only these rows, which are sorted by unit."""
         starts = range(0, len(rows), _LARGEST_RUN)
         self._runs = [
-            _run(serial, rows.take(np.arange(start, min(len(rows), start + _LARGEST_RUN))))
+            _Run(serial, rows.take(np.arange(start, min(len(rows), start + _LARGEST_RUN))))
             for serial, start in enumerate(starts)
         ]
 
     def expire(self, floor: int, slack: float) -> None:
         """Rewrite a run once `slack` of its time span lies before the floor."""
         self._runs = [
-            _run(run.serial, run.rows.where(run.rows["time"] >= floor))
+            _Run(run.serial, run.rows.where(run.rows["time"] >= floor))
             if floor - run.earliest > slack * (run.latest - run.earliest)
             else run
             for run in self._runs
@@ -89,7 +110,7 @@ class Runs:
         for run in self._runs:
             if run.latest < since:
                 continue
-            index, found = equal_pairs(units, run.rows["unit"])
+            index, found = run.find(units)
             if run.earliest < since:
                 (recent,) = (run.rows["time"].take(found) >= since).nonzero()
                 index, found = index.take(recent), found.take(recent)
@@ -113,7 +134,3 @@ class Runs:
             return None
         rows = Table.concatenate(found)
         return rows.take(rows["unit"].argsort(kind="stable")) if len(found) > 1 else rows
-
-
-def _run(serial: int, rows: Table) -> _Run:
-    return _Run(serial, rows, int(rows["time"].min()), int(rows["time"].max()))
