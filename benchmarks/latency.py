@@ -3,56 +3,69 @@
 import argparse
 import time
 from collections import defaultdict
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.deployment import deployed, work_off_backlog
+from benchmarks.live import send_at_rate
 from benchmarks.measure import check_counts, last_allocation_time
-from benchmarks.records import keyed_records
 from benchmarks.throughput import backlog
 from benchmarks.topics import Closed, Decision, EventTopic, Namespace, real_servers
 from benchmarks.workload import HOUR, SECOND, Workload, arm_name, experiment_name
 from tests.servers import wait_for
 
-TICK = 0.005
+TRICKLE = 10
+
+
+class Reading(NamedTuple):
+    """`layout` formats the figures, of which the first is the one that has a goal."""
+
+    what: str
+    layout: str
+    figures: tuple[float, ...]
 
 
 def closing_delay(servers, options):
-    """From the instant when a batch is due to its allocation, under live traffic stamped as it is sent.
+    with _live_traffic(servers, options.rate, options.seconds) as (namespace, workload, busy):
+        p99, median = np.percentile(_closing_delays(namespace, workload), [99, 50]) * 1000
+    what = f"from a batch falling due to its allocation, at {options.rate:,} events/s"
+    return Reading(what, "p99 {:.0f} ms, median {:.0f} ms, with {:.0%} of a core", (p99, median, busy))
 
-    That includes the wait for enough later events on every partition, which is long only in a trickle.
-    """
-    workload = Workload(
-        options.rate * options.seconds, batch=SECOND, window=SECOND, grace=0, encoding="untimed"
+
+def trickle(servers, options):
+    with _live_traffic(servers, TRICKLE, options.seconds, batch=HOUR) as (namespace, _, busy):
+        logged = [(when, len(record)) for when, record in namespace.published("shard-log")]
+    # Before the traffic come the definitions, and after it only reports of silence.
+    busiest = max(
+        sum(size for when, size in logged if start <= when < start + options.seconds) for start, _ in logged
     )
-    records = list(keyed_records(workload))
+    layout = "{:.1%} of a core, and {:.1f} GB of shard log a day"
+    return Reading(f"a trickle of {TRICKLE} events/s", layout, (busy, busiest / options.seconds * 86_400e-9))
+
+
+@contextmanager
+def _live_traffic(servers, rate, seconds, batch=SECOND):
+    """Events are dated by the broker as they arrive. Also gives the worker's share of a core."""
+    workload = Workload(rate * seconds, batch=batch, window=batch, grace=0, encoding="untimed")
     with Namespace(servers) as namespace:
         events = EventTopic(namespace, workload)
+        namespace.stamp_on_arrival("events")
         with deployed(servers, events) as deployment:
             deployment.apply()
             deployment.settle()
-            start = time.time()
-            _send_at_rate(events, records, options.rate)
-            rate = len(records) / (time.time() - start)
+            [before] = deployment.cpu_seconds()
+            reached = send_at_rate(servers.kafka, events.name, workload, rate)
+            [after] = deployment.cpu_seconds()
+            if reached < 0.95 * rate:
+                raise SystemExit(f"The sender reached only {reached:,.0f} events/s.")
             deployment.settle()
-            delays = _closing_delays(deployment.namespace, workload)
-    median, p99 = np.percentile(delays, [50, 99]) * 1000
-    what = f"from a batch falling due to its allocation, at {rate:,.0f} events/s"
-    return what, f"median {median:.0f} ms, p99 {p99:.0f} ms, over {len(delays):,} batches"
-
-
-def _send_at_rate(events, records, rate):
-    start, sent = time.monotonic(), 0
-    while sent < len(records):
-        time.sleep(TICK)
-        due = int((time.monotonic() - start) * rate)
-        events.send(records[sent:due])
-        sent = due
-    events.flush()
+            yield deployment.namespace, workload, (after - before) / seconds
 
 
 def _closing_delays(namespace, workload):
-    """Each closed batch is answered by the first allocation that rests on it."""
+    """From the instant when each batch is due to the first allocation that rests on it."""
     decisions = defaultdict(list)
     for when, decision in namespace.published("allocations", Decision):
         if decision.batches.last:
@@ -79,10 +92,8 @@ def closing_together(servers, _):
             end = last_allocation_time(deployment.namespace, workload, deployment.workers)
             [after] = deployment.cpu_seconds()
             check_counts(deployment.namespace, workload, deployment.workers)
-    return (
-        "1,000 experiments closing at once",
-        f"published in {end - start:.2f} s ({after - before:.2f} CPU seconds)",
-    )
+    layout = "published in {:.2f} s ({:.2f} CPU seconds)"
+    return Reading("1,000 experiments closing at once", layout, (end - start, after - before))
 
 
 def idle(servers, options):
@@ -93,7 +104,7 @@ def idle(servers, options):
             events.send_events()
             deployment.settle()
             busy, held = deployment.busy_share(options.seconds), deployment.workers[0].sample()
-    return "an idle worker with 50 experiments", f"{busy:.1%} of a core, {held / 1e6:.0f} MB"
+    return Reading("an idle worker with 50 experiments", "{:.1%} of a core, {:.0f} MB", (busy, held / 1e6))
 
 
 def second_worker(servers, options):
@@ -102,7 +113,7 @@ def second_worker(servers, options):
         deployment.settle()
         _, (first, second) = work_off_backlog(deployment, workload)
     what = f"a second worker's share of {workload.events:,} events"
-    return what, f"{second / (first + second):.0%} ({second:.2f} of {first + second:.2f} CPU seconds)"
+    return Reading(what, "{:.0%} of {:.2f} CPU seconds", (second / (first + second), first + second))
 
 
 def kill_switch(servers, options):
@@ -118,7 +129,7 @@ def kill_switch(servers, options):
             when for when, decision in allocations if decision.experiment == key and not decision.shares[arm]
         )
     what = f"from typing `disable` to its allocation, behind {workload.events:,} events"
-    return what, f"{off - start:.2f} s, with {end - off:.1f} s of the backlog still to go"
+    return Reading(what, "{:.2f} s, with {:.1f} s of the backlog still to go", (off - start, end - off))
 
 
 def stopping(servers, options):
@@ -127,8 +138,9 @@ def stopping(servers, options):
         wait_for(lambda: deployment.namespace.published("batches", Closed))
         process, start = deployment.workers[0].process, time.monotonic()
         process.terminate()
-        status = process.wait()
-        return "from SIGTERM to exit, in a catch-up", f"{time.monotonic() - start:.2f} s, status {status}"
+        if status := process.wait():
+            deployment.workers[0].fail(f"exited with {status}")
+        return Reading("from SIGTERM to exit, in a catch-up", "{:.2f} s", (time.monotonic() - start,))
 
 
 MEASURES = {
@@ -136,6 +148,7 @@ MEASURES = {
     "stopping": stopping,
     "closing": closing_delay,
     "together": closing_together,
+    "trickle": trickle,
     "idle": idle,
     "second": second_worker,
 }
@@ -144,14 +157,19 @@ MEASURES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
-    parser.add_argument("--rate", type=int, default=100_000, help="of live traffic, in events per second")
+    parser.add_argument("--rate", type=int, default=150_000, help="half the top rate, in events per second")
+    parser.add_argument("--runs", type=int, default=3, help="report the medians of this many")
     parser.add_argument("--seconds", type=int, default=20, help="of live traffic, and of idling")
     parser.add_argument("--events", type=int, default=1_000_000, help="shared by two workers")
     options = parser.parse_args()
     with real_servers() as servers:
-        print("\n| | measured |\n|---|---|")
+        print(f"\n| | medians of {options.runs} | range of the first figure |\n|---|---|---|")
         for name in options.only:
-            print("|", " | ".join(MEASURES[name](servers, options)), "|", flush=True)
+            readings = [MEASURES[name](servers, options) for _ in range(options.runs)]
+            (what, layout, _), figures = readings[0], np.array([reading.figures for reading in readings])
+            first = layout[layout.index("{") : layout.index("}") + 1].format
+            spread = f"{first(figures[:, 0].min())} to {first(figures[:, 0].max())}"
+            print(f"| {what} | {layout.format(*np.median(figures, axis=0))} | {spread} |", flush=True)
 
 
 if __name__ == "__main__":
