@@ -17,6 +17,7 @@ from orts_worker.engine.records import Action, Command, Declaration, Record, Syn
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.outputs import Allocation, ClosedBatch
 from orts_worker.messages.yaml_types import suggestion
+from orts_worker.stream.backlog import open_reader, read_until
 from orts_worker.stream.definitions import Definitions, Deployment, open_definitions
 from orts_worker.stream.kafka import Outgoing, Sender, open_consumer
 from orts_worker.stream.preconditions import check_shard_count, check_topics
@@ -32,6 +33,10 @@ if TYPE_CHECKING:
 # Long enough for a group to replace a worker that died.
 _NO_OWNER_SECONDS = 25.0
 _POLL_SECONDS = 0.01
+
+
+def new_command(key: str, action: Action) -> Command:
+    return Command(secrets.token_hex(16), key, action)
 
 
 class Control:
@@ -76,52 +81,25 @@ class Control:
         state, _, _ = await self.stores[number].read()
         return Checkpointer(state).shard
 
-    async def closed_until(self, keys: Iterable[str]) -> dict[str, int]:
-        """For each experiment, the time before which its exposures would be late."""
-        wanted = set(keys)
-        closed: dict[str, int] = {}
-        for number in set(map(self.shard_of, wanted)):
-            await self.checkpoint(number)
-            experiments = (await self.stored_shard(number)).roster.experiments
-            closed |= {
-                key: experiments[key].join.schedule.closed_until for key in wanted & experiments.keys()
-            }
-        return closed
-
     async def closed_batches(self, key: str) -> list[ClosedBatch]:
-        """The experiment's audit messages, by start, without repeats."""
-        topic, wanted = self.settings.batches_topic, key.encode()
-        batches = {}
-        async with open_consumer(
-            self.settings, auto_offset_reset="earliest", fetch_max_wait_ms=20
-        ) as consumer:
-            consumer.assign(partitions := self.partitions_of([topic]))
-            for partition, end in (await consumer.end_offsets(partitions)).items():
-                while await consumer.position(partition) < end:
-                    for record in (await consumer.getmany(partition, timeout_ms=100)).get(partition, []):
-                        if record.key == wanted:
-                            batch = msgspec.json.decode(record.value, type=ClosedBatch)
-                            batches[batch.start] = batch
-        return [batches[start] for start in sorted(batches)]
+        """The experiment's audit messages as they lie, with any repeats."""
+        wanted, decode = key.encode(), msgspec.json.Decoder(ClosedBatch).decode
+        async with open_reader(self.settings) as consumer:
+            consumer.assign(partitions := self.partitions_of([self.settings.batches_topic]))
+            records = read_until(consumer, await consumer.end_offsets(partitions))
+            return [decode(record.value) async for record in records if record.key == wanted]
 
     async def command(self, key: str, action: Action) -> str:
         """Have the experiment's shard carry out an action, and return what it did once that is published."""
         shard = self.shard_of(key)
-        after = []
         if isinstance(action, Close | Reset):
             # Left in the log, these would strike at some later time that nobody chose.
             await self.require_worker(shard)
-            after = await self.event_ends()
-        command = Command(secrets.token_hex(16), key, action, after)
+        command = new_command(key, action)
+        if isinstance(action, Close | Reset | Sync):
+            command.after = await self._event_ends()
         await self.append([(shard, command)])
         return await self.reply(shard, command.id)
-
-    async def checkpoint(self, shard: int) -> None:
-        """Have the shard's owner, if it has one, store all that is in its log."""
-        if await self.stores[shard].has_owner():
-            command = Command(secrets.token_hex(16), "", Sync())
-            await self.append([(shard, command)])
-            await self.reply(shard, command.id)
 
     async def append(self, records: Sequence[tuple[int, Record]]) -> list[int]:
         return await self.sender.send(log_records(self.settings.log_topic, records))
@@ -159,7 +137,7 @@ class Control:
             raise InvalidInput(text)
         return text
 
-    async def event_ends(self) -> list[tuple[str, int, int]]:
+    async def _event_ends(self) -> list[tuple[str, int, int]]:
         partitions = self.partitions_of(await self.event_topics())
         async with open_consumer(self.settings, isolation_level="read_uncommitted") as consumer:
             ends = await consumer.end_offsets(partitions)

@@ -5,20 +5,19 @@ finds in the former, so a command that dies between the two still takes effect.
 """
 
 import asyncio
-import secrets
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from orts_worker.engine.exports import Export, dump_export
-from orts_worker.engine.records import Command, Declaration, Define, Import, Record, Sync
+from orts_worker.engine.records import Declaration, Define, Import, Record, Sync
 from orts_worker.messages.changes import check_change, describe_changes
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.limits import MAX_ARM_SLOTS, MAX_EXPERIMENTS
 from orts_worker.stream import wall
-from orts_worker.stream.control import Control
+from orts_worker.stream.control import Control, new_command
 
 
 class Planned(NamedTuple):
@@ -67,7 +66,7 @@ async def declare(control: Control, declarations: Mapping[str, Declaration | Non
         (control.shard_of(key), Define(key, revision, declaration))
         for (key, declaration), revision in zip(declarations.items(), revisions, strict=True)
     ]
-    syncs = {shard: Command(secrets.token_hex(16), "", Sync()) for shard, _ in records}
+    syncs = {shard: new_command("", Sync()) for shard, _ in records}
     await control.append([*records, *syncs.items()])
     if not all([await control.stores[shard].has_owner() for shard in syncs]):
         return False
@@ -80,9 +79,7 @@ async def export_experiment(control: Control, key: str) -> bytes:
     declaration = control.declaration(key)
     number = control.shard_of(key)
     if await control.stores[number].has_owner():
-        sync = Command(secrets.token_hex(16), key, Sync(), await control.event_ends())
-        await control.append([(number, sync)])
-        await control.reply(number, sync.id)
+        await control.command(key, Sync())
     roster = (await control.stored_shard(number)).roster
     if key not in roster.experiments or not declaration.continues(roster.experiments[key].state.declaration):
         raise Failure(
@@ -98,7 +95,7 @@ async def import_experiment(control: Control, export: Export) -> bool:
     existing = control.declared.get(key)
     born = existing.born if existing else wall.now()
     revision = control.definitions.end - 1 if control.definitions else -1
-    command = Command(secrets.token_hex(16), key, Import(revision, born, export.parts))
+    command = new_command(key, Import(revision, born, export.parts))
     await control.append([(control.shard_of(key), command)])
     return await declare(control, {key: replace(export.declaration, born=born)})
 

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from orts_worker.engine.formats import open_versioned, versioned
 from orts_worker.engine.records import Declaration, Define
-from orts_worker.stream.kafka import Outgoing, open_consumer
+from orts_worker.stream.backlog import open_reader, read_until
+from orts_worker.stream.kafka import Outgoing
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.topic_ids import topic_ids
 
@@ -41,7 +42,6 @@ class Definitions:
     async def catch_up(self) -> list[Define]:
         """Read all that was written before the call, and return the last word on each experiment in it."""
         consumer, partition = self._consumer, self._partition
-        records = []
         try:
             async with asyncio.timeout(_READ_SECONDS):
                 end = (await consumer.end_offsets([partition]))[partition]
@@ -49,26 +49,25 @@ class Definitions:
                     return []
                 consumer.seek(partition, self.end)
                 consumer.resume(partition)
-                while (position := await consumer.position(partition)) < end:
-                    records += (await consumer.getmany(timeout_ms=100)).get(partition, [])
+                last = {record.key: record async for record in read_until(consumer, {partition: end})}
+                self.end = await consumer.position(partition)
         finally:
             # A waiting fetch would hold up the next question on the same connection.
             consumer.pause(partition)
-        self.end = position
-        news = {}
-        for record in records:
+        news = []
+        for record in last.values():
             value = record.value and open_versioned(record.value, f"a record of {partition.topic}")
             if record.key == _DEPLOYMENT_KEY:
                 self.deployment = msgspec.msgpack.decode(value, type=Deployment) if value else None
                 continue
             key = record.key.decode()
             declaration = msgspec.msgpack.decode(value, type=Declaration) if value else None
-            news[key] = Define(key, record.offset, declaration)
+            news.append(Define(key, record.offset, declaration))
             if declaration:
                 self.declared[key] = declaration
             else:
                 self.declared.pop(key, None)
-        return list(news.values())
+        return news
 
     async def topic_ids(self, others: Iterable[str]) -> dict[str, str]:
         """Of this topic and the others."""
@@ -89,5 +88,5 @@ class Definitions:
 
 @asynccontextmanager
 async def open_definitions(settings: Settings) -> AsyncIterator[Definitions]:
-    async with open_consumer(settings, auto_offset_reset="earliest", fetch_max_wait_ms=20) as consumer:
+    async with open_reader(settings) as consumer:
         yield Definitions(consumer, settings.definitions_topic)

@@ -14,6 +14,7 @@ from orts_worker.engine.checkpoints import SEAL, Checkpointer, read_seal
 from orts_worker.engine.records import Declaration, Record, Reposition, decode_record
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.times import MILLISECOND, SECOND
+from orts_worker.stream.backlog import open_reader, read_until
 from orts_worker.stream.bookmarks import commit, committed_offsets
 from orts_worker.stream.control import Control
 from orts_worker.stream.definitions import Definitions, Deployment
@@ -120,15 +121,14 @@ class Recovery:
 
     async def _folds_to_the_end(self, shard: int, trial: Checkpointer, log_end: int) -> bool:
         partition = TopicPartition(self._settings.log_topic, shard)
-        async with open_consumer(self._settings, fetch_max_wait_ms=20) as consumer:
+        async with open_reader(self._settings, auto_offset_reset="none") as consumer:
             consumer.assign([partition])
             consumer.seek(partition, trial.offset)
-            while await consumer.position(partition) < log_end:
-                for record in (await consumer.getmany(timeout_ms=100)).get(partition, []):
-                    try:
-                        trial.shard.fold(decode_record(record.value), record.timestamp * MILLISECOND)
-                    except Gap:
-                        return False
+            try:
+                async for record in read_until(consumer, {partition: log_end}):
+                    trial.shard.fold(decode_record(record.value), record.timestamp * MILLISECOND)
+            except Gap:
+                return False
         self._clocks.append(trial.shard.head.clock)
         return True
 

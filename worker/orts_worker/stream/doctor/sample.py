@@ -17,8 +17,8 @@ from orts_worker.messages.events import Events
 from orts_worker.messages.formats import Decoder
 from orts_worker.messages.times import MILLISECOND, MINUTE, format_duration
 from orts_worker.stream import wall
+from orts_worker.stream.backlog import open_reader, read_until
 from orts_worker.stream.doctor.findings import Finding, about
-from orts_worker.stream.kafka import open_consumer
 from orts_worker.stream.settings import Settings
 
 _RECORDS = 20_000
@@ -29,8 +29,9 @@ _WORTH_A_WARNING = 0.01
 
 
 async def latest_records(settings: Settings, partitions: list[TopicPartition]) -> list[list[Any]]:
-    records: dict[TopicPartition, list[Any]] = {partition: [] for partition in partitions}
-    async with open_consumer(settings, auto_offset_reset="earliest", fetch_max_wait_ms=20) as consumer:
+    """Of one topic, by partition."""
+    records: dict[int, list[Any]] = {partition.partition: [] for partition in partitions}
+    async with open_reader(settings) as consumer:
         consumer.assign(partitions)
         starts, ends = await consumer.beginning_offsets(partitions), await consumer.end_offsets(partitions)
         for partition, end in ends.items():
@@ -38,9 +39,8 @@ async def latest_records(settings: Settings, partitions: list[TopicPartition]) -
         # What has come by then is still a sample.
         with suppress(TimeoutError):
             async with asyncio.timeout(_READ_SECONDS):
-                while unread := [p for p, end in ends.items() if await consumer.position(p) < end]:
-                    for partition, fetched in (await consumer.getmany(*unread, timeout_ms=100)).items():
-                        records[partition] += fetched
+                async for record in read_until(consumer, ends):
+                    records[record.partition].append(record)
     return [own for own in records.values() if own]
 
 
