@@ -1,4 +1,4 @@
-"""Commands that meet a backlog, a question or Ctrl-C."""
+"""Commands that meet a backlog, a question, no worker or Ctrl-C."""
 
 import json
 import signal
@@ -65,6 +65,16 @@ def test_disable_overtakes_a_backlog_and_a_close_that_outlives_ctrl_c(deployment
     wait_for(lambda: deployment.batches("shop") == {T0: {"A": (BACKLOG, 0)}})
     first = next(allocation for allocation in deployment.allocations("shop") if not allocation["shares"]["B"])
     assert first["events"]["exposures"] < BACKLOG / 2
+
+
+@pytest.mark.parametrize("command", [["pause", "shop"], ["close", "shop", "--yes"]])
+def test_with_no_worker_a_command_says_once_what_it_waits_for(deployment, command):
+    deployment.apply(SHOP)
+    waiting = begin(deployment, *command)
+    assert "Waiting up to 25 s" in waiting.stderr.readline()
+    deployment.start_worker()
+    assert waiting.wait(60) == 0
+    assert waiting.stderr.read() == ""
 
 
 def test_ctrl_c_at_the_question_does_nothing(deployment):

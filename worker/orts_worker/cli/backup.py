@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from orts_worker.cli.options import with_settings
-from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell
+from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell_no_worker
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.stream.settings import Settings
 
@@ -59,7 +59,7 @@ def import_(
         replacing = ", in place of the one that is there" if key in control.declared else ""
         confirm(f"Import {key} into {settings.name}{replacing}?", yes)
         if not await import_experiment(control, exported):
-            tell("No worker is running. This takes effect when one starts: orts-worker run")
+            tell_no_worker()
         print(f"{key}: imported")
 
     in_deployment(settings, work, create=True)

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from orts_worker.cli.options import with_settings, with_worker_settings
-from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell
+from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell, tell_no_worker
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
     from orts_worker.stream.control import Control
-
-_WHEN_A_WORKER_RUNS = "No worker is running. This takes effect when one starts: orts-worker run"
 
 
 @with_worker_settings
@@ -55,7 +53,7 @@ def apply(
         if dry_run:
             tell("A dry run: nothing was changed.")
         elif not published:
-            tell(_WHEN_A_WORKER_RUNS)
+            tell_no_worker()
 
     in_deployment(settings, work, create=not dry_run)
 
@@ -103,6 +101,6 @@ def remove(settings: Settings, key: Key, yes: Yes = False) -> None:
         published = await declare(control, {key: None})
         print(f"{key}: removed")
         if not published:
-            tell(_WHEN_A_WORKER_RUNS)
+            tell_no_worker()
 
     in_deployment(settings, work)

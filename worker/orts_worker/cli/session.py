@@ -24,10 +24,13 @@ def in_deployment(
 ) -> _T:
     import asyncio
 
-    from orts_worker.stream.control import open_control
+    from orts_worker.stream.control import NO_OWNER_SECONDS, open_control
 
     async def connected() -> _T:
         async with open_control(settings, create=create) as control:
+            control.on_no_worker = lambda: tell(
+                f"No worker has this experiment. Waiting up to {NO_OWNER_SECONDS:g} s for one to take it up."
+            )
             return await work(control)
 
     return asyncio.run(connected())
@@ -47,6 +50,10 @@ def confirm(question: str, yes: bool) -> None:
         signal.signal(signal.SIGINT, handler)
     if not agreed:
         raise Failure("nothing was done")
+
+
+def tell_no_worker() -> None:
+    tell("No worker is running. This takes effect when one starts: orts-worker run")
 
 
 def tell(text: str) -> None:

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 from aiokafka import TopicPartition
@@ -31,8 +32,10 @@ if TYPE_CHECKING:
     from orts_worker.engine.shard import Shard
 
 # Long enough for a group to replace a worker that died.
-_NO_OWNER_SECONDS = 25.0
+NO_OWNER_SECONDS = 25.0
 _POLL_SECONDS = 0.01
+
+_T = TypeVar("_T")
 
 
 def new_command(key: str, action: Action) -> Command:
@@ -54,6 +57,8 @@ class Control:
         self.deployment = definitions.deployment if definitions else None
         shards = self.deployment.shards if self.deployment else partitions.get(settings.log_topic, 0)
         self.stores = [Store(redis, settings.name, shard) for shard in range(shards)]
+        # Called when a wait finds that its shard has no worker.
+        self.on_no_worker: Callable[[], None] = lambda: None
 
     def shard_of(self, key: str) -> int:
         return shard_of(key, len(self.stores))
@@ -117,25 +122,31 @@ class Control:
         return self.settings.sources
 
     async def require_worker(self, shard: int) -> None:
-        deadline = time.monotonic() + _NO_OWNER_SECONDS
-        while not await self.stores[shard].has_owner():
-            if time.monotonic() > deadline:
-                raise Failure("no worker is running, so nothing was done; start one with `orts-worker run`")
-            await asyncio.sleep(_POLL_SECONDS * 10)
+        otherwise = "no worker is running, so nothing was done; start one with `orts-worker run`"
+        await self._await_worker(shard, self.stores[shard].has_owner, otherwise)
 
     async def reply(self, shard: int, command: str) -> str:
-        store = self.stores[shard]
-        began = owned_at = time.monotonic()
-        while (stored := await store.reply_to(command)) is None:
-            if await store.has_owner():
-                owned_at = time.monotonic()
-            elif time.monotonic() > owned_at + _NO_OWNER_SECONDS:
-                raise Failure("no worker is running; this will take effect when one starts")
-            await asyncio.sleep(min(0.25, max(_POLL_SECONDS, (time.monotonic() - began) / 20)))
+        otherwise = "no worker is running; this will take effect when one starts"
+        stored = await self._await_worker(shard, partial(self.stores[shard].reply_to, command), otherwise)
         refused, text = msgspec.json.decode(stored, type=tuple[bool, str])
         if refused:
             raise InvalidInput(text)
         return text
+
+    async def _await_worker(self, shard: int, look: Callable[[], Awaitable[_T | None]], otherwise: str) -> _T:
+        """Wait until `look` finds something, unless the shard stays without an owner."""
+        began = owned_at = time.monotonic()
+        owned = True
+        while not (found := await look()):
+            was_owned, owned = owned, await self.stores[shard].has_owner()
+            if owned:
+                owned_at = time.monotonic()
+            elif was_owned:
+                self.on_no_worker()
+            elif time.monotonic() > owned_at + NO_OWNER_SECONDS:
+                raise Failure(otherwise)
+            await asyncio.sleep(min(0.25, max(_POLL_SECONDS, (time.monotonic() - began) / 20)))
+        return found
 
     async def _event_ends(self) -> list[tuple[str, int, int]]:
         partitions = self.partitions_of(await self.event_topics())
