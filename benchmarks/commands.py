@@ -71,7 +71,8 @@ class Timings:
         self._add(name, given, (time.perf_counter() - began) / calls, (time.process_time() - used) / calls)
 
     def table(self):
-        yield f"| | small input | wall | CPU | {MULTIPLE}x: wall | CPU | growth |\n|---|---|---|---|---|---|---|"
+        yield f"| | small input | wall | CPU | {MULTIPLE}x: wall | CPU | growth |"
+        yield "|---|---|--:|--:|--:|--:|--:|"
         for name, sizes in self._seconds.items():
             small, large = ([median(column) for column in zip(*runs, strict=True)] for runs in sizes)
             cells = [f"`{name}`", self._inputs[name], *map(spelled, small + large)]

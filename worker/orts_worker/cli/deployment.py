@@ -40,14 +40,13 @@ def apply(
     Example: orts-worker apply experiments.yaml --dry-run
     """
     from orts_worker.messages.experiments_file import load_experiments
-    from orts_worker.stream.declaring import declare, plan
+    from orts_worker.stream.declaring import changed, declare, plan
 
     definitions = load_experiments(file)
 
     async def work(control: "Control") -> None:
         planned = await plan(control, definitions)
-        changed = {key: declaration for key, (declaration, changes) in planned.items() if changes}
-        published = dry_run or await declare(control, changed)
+        published = dry_run or await declare(control, changed(planned))
         for key, (_, changes) in planned.items():
             print(f"{key}: {'; '.join(changes) or 'unchanged'}")
         if dry_run:

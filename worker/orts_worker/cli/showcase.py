@@ -26,7 +26,7 @@ from orts_worker.messages.errors import Failure
 from orts_worker.messages.outputs import Allocation
 from orts_worker.stream import wall
 from orts_worker.stream.control import Control
-from orts_worker.stream.declaring import declare, plan
+from orts_worker.stream.declaring import changed, declare, plan
 from orts_worker.stream.kafka import Outgoing
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.topics import wanted_topics
@@ -77,10 +77,7 @@ def show(
     site, newest, view = Site(definition), NewestAllocations(Allocation), _View()
 
     async def work(control: Control) -> None:
-        planned = await plan(control, {EXPERIMENT: definition})
-        await declare(
-            control, {key: declaration for key, (declaration, changes) in planned.items() if changes}
-        )
+        await declare(control, changed(await plan(control, {EXPERIMENT: definition})))
         following = follow_compacted(settings.allocations_topic, newest, **settings.kafka_options())
         async with asyncio.TaskGroup() as tasks:
             follower = tasks.create_task(following)

@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from orts_worker.messages.errors import InvalidInput
 
@@ -31,6 +32,8 @@ def format_time(time: int) -> str:
     return to_datetime(time).isoformat().replace("+00:00", "Z")
 
 
+# Thousands of experiments spell the same few durations, and each command reads them all.
+@lru_cache(1024)
 def parse_duration(text: str) -> int:
     """Read `90s`, `1.5h` or `1h30m`."""
     if text == "0":

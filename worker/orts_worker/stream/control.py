@@ -19,8 +19,8 @@ from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.outputs import Allocation, ClosedBatch
 from orts_worker.messages.yaml_types import suggestion
 from orts_worker.stream.backlog import open_reader, read_until
-from orts_worker.stream.definitions import Definitions, Deployment, open_definitions
-from orts_worker.stream.kafka import Outgoing, Sender, open_consumer
+from orts_worker.stream.definitions import KnownDefinitions, open_definitions
+from orts_worker.stream.kafka import Sender, open_consumer
 from orts_worker.stream.preconditions import check_shard_count, check_topics
 from orts_worker.stream.redis_client import open_redis
 from orts_worker.stream.settings import Settings
@@ -44,17 +44,16 @@ def new_command(key: str, action: Action) -> Command:
 
 class Control:
     def __init__(
-        self, settings: Settings, partitions: dict[str, int], redis: Redis, definitions: Definitions | None
+        self, settings: Settings, partitions: dict[str, int], redis: Redis, definitions: KnownDefinitions
     ) -> None:
         self.settings = settings
         # Of every topic in the cluster.
         self.partitions = partitions
         self.redis = redis
         self.sender = Sender(settings)
-        # None until the deployment's topics exist.
+        # As they were when the connection was opened.
         self.definitions = definitions
-        self.declared = definitions.declared if definitions else {}
-        self.deployment = definitions.deployment if definitions else None
+        self.declared, self.deployment = definitions.declared, definitions.deployment
         shards = self.deployment.shards if self.deployment else partitions.get(settings.log_topic, 0)
         self.stores = [Store(redis, settings.name, shard) for shard in range(shards)]
         # Called when a wait finds that its shard has no worker.
@@ -109,10 +108,10 @@ class Control:
     async def append(self, records: Sequence[tuple[int, Record]]) -> list[int]:
         return await self.sender.send(log_records(self.settings.log_topic, records))
 
-    async def founding(self, definitions: Definitions) -> Outgoing:
-        """The record that starts a new deployment."""
-        ids = await definitions.topic_ids([self.settings.log_topic, *self.settings.sources])
-        return definitions.founding(Deployment(len(self.stores), len(self.stores), ids))
+    async def topic_ids(self, event_topics: Iterable[str]) -> dict[str, str]:
+        """Of the definitions, the shard log and these."""
+        async with open_definitions(self.settings) as definitions:
+            return await definitions.topic_ids([self.settings.log_topic, *event_topics])
 
     async def event_topics(self) -> Sequence[str]:
         """Those that the workers read, which our own settings need not name."""
@@ -170,12 +169,12 @@ async def open_control(
                 partitions = await (
                     create_missing_topics(admin, settings) if create else partition_counts(admin)
                 )
-            definitions = None
+            definitions = KnownDefinitions(settings.definitions_topic)
             if {settings.definitions_topic, settings.log_topic} <= partitions.keys():
-                definitions = await stack.enter_async_context(open_definitions(settings))
-                await definitions.catch_up()
-                if check:
+                async with open_definitions(settings) as definitions:
+                    await definitions.catch_up()
                     ids = await definitions.topic_ids([settings.log_topic])
+                if check:
                     await check_topics(settings, redis, definitions.deployment, ids)
                     check_shard_count(definitions.deployment, partitions[settings.log_topic])
             control = Control(settings, partitions, redis, definitions)

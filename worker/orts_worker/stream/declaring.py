@@ -18,6 +18,7 @@ from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.limits import MAX_ARM_SLOTS, MAX_EXPERIMENTS
 from orts_worker.stream import wall
 from orts_worker.stream.control import Control, new_command
+from orts_worker.stream.definitions import Deployment
 
 
 class Planned(NamedTuple):
@@ -54,14 +55,17 @@ async def plan(control: Control, definitions: Mapping[str, Definition]) -> dict[
     return planned
 
 
+def changed(planned: Mapping[str, Planned]) -> dict[str, Declaration]:
+    return {key: declaration for key, (declaration, changes) in planned.items() if changes}
+
+
 async def declare(control: Control, declarations: Mapping[str, Declaration | None]) -> bool:
     """None removes an experiment. Return whether a worker has already published the result."""
     definitions = control.definitions
-    if definitions is None:
-        raise Failure("the deployment's topics are missing")
     revisions = await control.sender.send([definitions.declaring(*item) for item in declarations.items()])
     if definitions.deployment is None and (declarations or control.declared):
-        await control.sender.send([await control.founding(definitions)])
+        shards, ids = len(control.stores), await control.topic_ids(control.settings.sources)
+        await control.sender.send([definitions.founding(Deployment(shards, shards, ids))])
     records: list[tuple[int, Record]] = [
         (control.shard_of(key), Define(key, revision, declaration))
         for (key, declaration), revision in zip(declarations.items(), revisions, strict=True)
@@ -94,8 +98,7 @@ async def import_experiment(control: Control, export: Export) -> bool:
     _check_room(control, [key])
     existing = control.declared.get(key)
     born = existing.born if existing else wall.now()
-    revision = control.definitions.end - 1 if control.definitions else -1
-    command = new_command(key, Import(revision, born, export.parts))
+    command = new_command(key, Import(control.definitions.end - 1, born, export.parts))
     await control.append([(control.shard_of(key), command)])
     return await declare(control, {key: replace(export.declaration, born=born)})
 

@@ -30,11 +30,30 @@ class Deployment(Struct):
     log_starts: dict[int, int] = {}
 
 
-class Definitions:
-    def __init__(self, consumer: AIOKafkaConsumer, topic: str) -> None:
+class KnownDefinitions:
+    """What the topic held up to the offset `end`, and the records that would change it."""
+
+    def __init__(self, topic: str) -> None:
+        self.topic = topic
         self.declared: dict[str, Declaration] = {}
         self.deployment: Deployment | None = None
         self.end = 0
+
+    def declaring(self, key: str, declaration: Declaration | None) -> Outgoing:
+        return self._record(key.encode(), declaration)
+
+    def founding(self, deployment: Deployment | None) -> Outgoing:
+        return self._record(_DEPLOYMENT_KEY, deployment)
+
+    def _record(self, key: bytes, value: Struct | None) -> Outgoing:
+        return Outgoing(self.topic, key, versioned(msgspec.msgpack.encode(value)) if value else None, 0)
+
+
+class Definitions(KnownDefinitions):
+    """With a consumer to keep them current."""
+
+    def __init__(self, consumer: AIOKafkaConsumer, topic: str) -> None:
+        super().__init__(topic)
         self._consumer = consumer
         self._partition = TopicPartition(topic, 0)
         consumer.assign([self._partition])
@@ -72,18 +91,7 @@ class Definitions:
     async def topic_ids(self, others: Iterable[str]) -> dict[str, str]:
         """Of this topic and the others."""
         async with asyncio.timeout(_READ_SECONDS):
-            return await topic_ids(self._consumer, [self._partition.topic, *others])
-
-    def declaring(self, key: str, declaration: Declaration | None) -> Outgoing:
-        return self._record(key.encode(), declaration)
-
-    def founding(self, deployment: Deployment | None) -> Outgoing:
-        return self._record(_DEPLOYMENT_KEY, deployment)
-
-    def _record(self, key: bytes, value: Struct | None) -> Outgoing:
-        return Outgoing(
-            self._partition.topic, key, versioned(msgspec.msgpack.encode(value)) if value else None, 0
-        )
+            return await topic_ids(self._consumer, [self.topic, *others])
 
 
 @asynccontextmanager

@@ -17,7 +17,7 @@ from orts_worker.messages.times import MILLISECOND, SECOND
 from orts_worker.stream.backlog import open_reader, read_until
 from orts_worker.stream.bookmarks import commit, committed_offsets
 from orts_worker.stream.control import Control
-from orts_worker.stream.definitions import Definitions, Deployment
+from orts_worker.stream.definitions import Deployment
 from orts_worker.stream.kafka import open_consumer
 from orts_worker.stream.preconditions import definitions_id_key, recreated_topics
 from orts_worker.stream.store import ALIVE_SECONDS
@@ -28,13 +28,13 @@ Offsets = Mapping[TopicPartition, int]
 class Recovery:
     """`findings` says what is wrong and what going on will cost. Nothing changes before `carry_out`."""
 
-    def __init__(self, control: Control, definitions: Definitions) -> None:
+    def __init__(self, control: Control) -> None:
         self.findings: list[str] = []
         self._control = control
         self._settings = control.settings
-        self._definitions = definitions
+        self._definitions = control.definitions
         self._steps: list[Callable[[], Awaitable[object]]] = []
-        self._log_starts = dict(definitions.deployment.log_starts) if definitions.deployment else {}
+        self._log_starts = dict(control.deployment.log_starts) if control.deployment else {}
         # How far each shard will have read the event topics when it goes on.
         self._clocks: list[Clock] = []
         self._declared: dict[str, Declaration] = {}
@@ -43,7 +43,7 @@ class Recovery:
     async def examine(self) -> None:
         control, settings, deployment = self._control, self._settings, self._definitions.deployment
         self._sources = await control.event_topics()
-        self._ids = await self._definitions.topic_ids([settings.log_topic, *self._sources])
+        self._ids = await control.topic_ids(self._sources)
         recreated = await recreated_topics(settings, control.redis, deployment, self._ids)
         log_partitions = control.partitions[settings.log_topic]
         if log_partitions < len(control.stores):
@@ -198,9 +198,7 @@ class Recovery:
 
 
 async def plan_recovery(control: Control) -> Recovery:
-    if control.definitions is None:
-        raise Failure("the deployment's topics are missing")
-    recovery = Recovery(control, control.definitions)
+    recovery = Recovery(control)
     await recovery.examine()
     # A worker that crashed still shows as alive for a while.
     deadline = time.monotonic() + ALIVE_SECONDS + 1
