@@ -1,6 +1,7 @@
 """The simulate command, and the worlds that it plays."""
 
 import re
+import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -30,6 +31,12 @@ def lost(output):
         name: int(mean.replace(",", ""))
         for name, mean in re.findall(r"(?m)^ \S (\S+|even split) +([\d,]+) ±", output)
     }
+
+
+def test_it_runs_with_no_extra_installed():
+    extras = ["polars", "fastexcel", "jinja2", "fastavro", "confluent_kafka", "fakeredis"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({extras})); import orts_worker.__main__"
+    subprocess.run([sys.executable, "-c", program, "simulate", *SMALL.split()], check=True)
 
 
 def test_the_table_ranks_settings_against_a_known_even_split(simulate, tmp_path):

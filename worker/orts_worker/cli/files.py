@@ -12,6 +12,7 @@ from typer import Argument, Option
 from orts_worker.cli.options import with_settings
 from orts_worker.cli.session import Key, in_deployment, tell
 from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.phrases import counted
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
@@ -147,7 +148,6 @@ def send(
     require_files_extra("polars")
     import asyncio
 
-    from orts_worker.offline.findings import counted
     from orts_worker.offline.reading.files import read_files
     from orts_worker.offline.reading.headers import parse_columns
     from orts_worker.offline.reading.options import ReadOptions
@@ -180,7 +180,7 @@ def report(
 
     Example: orts-worker report checkout-button -o report.html
     """
-    require_files_extra("polars", "jinja2")
+    require_files_extra("jinja2")
     from orts_worker.offline.report.page import render
     from orts_worker.offline.report.subject import Subject
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from textwrap import shorten
 from typing import NamedTuple
 
 from orts_worker.messages.outputs import Allocation
+from orts_worker.messages.phrases import listed
 
 _WASTE_WORTH_A_WORD = 0.1
 _MOSTLY = 0.5
-_LONGEST_LIST = 240
+_NAMES_SHOWN = 20
 _LATE_WORTH_A_WORD = 0.01
 
 
@@ -23,7 +23,7 @@ def when(moment: datetime) -> str:
 
 
 def some(names: list[str]) -> str:
-    return shorten(", ".join(names), _LONGEST_LIST, placeholder=" and more")
+    return listed(names, _NAMES_SHOWN, str)
 
 
 def remarks(allocation: Allocation) -> Iterator[Remark]:

@@ -10,6 +10,7 @@ from orts_worker.cli.files import require_files_extra
 from orts_worker.cli.session import tell
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import MAX_ARMS
+from orts_worker.messages.phrases import counted
 from orts_worker.messages.times import SECOND, format_duration, parse_duration
 
 if TYPE_CHECKING:
@@ -68,7 +69,6 @@ def simulate(
     from rich.console import Console
     from rich.progress import Progress
 
-    from orts_worker.offline.findings import counted
     from orts_worker.offline.simulation import comparison, terminal
     from orts_worker.offline.simulation.world import World
 
@@ -133,7 +133,7 @@ def _image(title: str, unit: str, outcomes: "dict[str, Outcome]") -> str:
 
 
 def _check_plot_path(path: Path) -> None:
-    require_files_extra("polars", "jinja2")
+    require_files_extra("jinja2")
     if path.suffix.lower() != ".svg":
         raise InvalidInput(f"--plot writes SVG, so its name must end in .svg, unlike {path}")
     if not path.parent.is_dir():

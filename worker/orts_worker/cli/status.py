@@ -12,6 +12,7 @@ from rich.text import Text
 
 from orts_worker.cli.remarks import remarks, when
 from orts_worker.messages.outputs import Allocation, ArmFigures, Interval
+from orts_worker.messages.phrases import counted
 
 _UNKNOWN = "-"
 # Past this many experiments, each gets one line.
@@ -75,7 +76,7 @@ def in_full(allocation: Allocation, *, bars: bool = False) -> RenderableType:
     batches = allocation.batches
     heading = Text.assemble(
         (allocation.experiment, "bold"),
-        f"  {allocation.status}, {batches.fitted:,} batch{'' if batches.fitted == 1 else 'es'} fitted",
+        f"  {allocation.status}, {counted(batches.fitted, 'batch', 'batches')} fitted",
         f", {batches.skipped:,} skipped" if batches.skipped else "",
         f", last {when(batches.last)}" if batches.last else "",
     )

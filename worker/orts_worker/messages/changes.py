@@ -4,6 +4,7 @@ import msgspec
 
 from orts_worker.messages.definitions import FIXED_FIELDS, Definition
 from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.phrases import listed
 
 _NAMES_SHOWN = 5
 _LONGEST_VALUE = 120
@@ -12,9 +13,9 @@ _LONGEST_VALUE = 120
 def describe_changes(old: Definition, new: Definition) -> list[str]:
     changes = []
     if added := [arm for arm in new.arms if arm not in old.arms]:
-        changes.append(f"added {_some(added)}")
+        changes.append(f"added {listed(added, _NAMES_SHOWN, str)}")
     if removed := [arm for arm in old.arms if arm not in new.arms]:
-        changes.append(f"removed {_some(removed)}")
+        changes.append(f"removed {listed(removed, _NAMES_SHOWN, str)}")
     if new.arms[0] != old.arms[0]:
         changes.append(f"reference {old.arms[0]} -> {new.arms[0]}")
     if not changes and new.arms != old.arms:
@@ -37,8 +38,3 @@ def _changed_fields(old: Definition, new: Definition) -> list[str]:
 def _change(name: str, old: Definition, new: Definition) -> str:
     before, after = (msgspec.json.encode(getattr(d, name)).decode().replace('"', "") for d in (old, new))
     return f"{name} {before[:_LONGEST_VALUE]} -> {after[:_LONGEST_VALUE]}"
-
-
-def _some(arms: list[str]) -> str:
-    more = f" and {len(arms) - _NAMES_SHOWN} more" if len(arms) > _NAMES_SHOWN else ""
-    return ", ".join(arms[:_NAMES_SHOWN]) + more

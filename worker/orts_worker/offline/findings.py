@@ -7,20 +7,12 @@ from pathlib import Path
 import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.phrases import counted
 
 # A row is known by one number, with its file's index above these bits and its line below.
 LINE_BITS = 40
 _PLACES_SHOWN = 5
 _CAUSES_SHOWN = 20
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def listed(names: Sequence[object], most: int = 8) -> str:
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest
 
 
 @dataclass

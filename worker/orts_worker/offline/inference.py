@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_ARMS, MAX_EXPERIMENTS
+from orts_worker.messages.phrases import counted, listed
 from orts_worker.messages.times import DAY, HOUR, format_duration
-from orts_worker.offline.findings import Findings, counted, listed
+from orts_worker.offline.findings import Findings
 from orts_worker.offline.reading.gather import usual_batch
 from orts_worker.offline.reading.headers import plain
 from orts_worker.offline.recording import UNNAMED_GOAL, Recording

@@ -19,9 +19,9 @@ from orts_worker.messages.times import parse_duration
 from orts_worker.offline.bystanders import count_bystanders
 from orts_worker.offline.findings import Findings
 from orts_worker.offline.inference import Overrides, infer_experiments, select_experiments
+from orts_worker.offline.periods import Clock
 from orts_worker.offline.reading.files import read_files
 from orts_worker.offline.reading.formatted import read_formatted
-from orts_worker.offline.reading.moments import Clock
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.recording import Recording
 from orts_worker.offline.report.subject import Subject

@@ -6,8 +6,9 @@ import polars as pl
 
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.limits import MAX_LINKS_PER_ID
+from orts_worker.messages.phrases import counted, listed
 from orts_worker.messages.times import DAY
-from orts_worker.offline.findings import Findings, counted, listed
+from orts_worker.offline.findings import Findings
 from orts_worker.offline.reading.gather import usual_batch
 from orts_worker.offline.recording import Recording
 

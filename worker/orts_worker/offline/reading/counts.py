@@ -9,8 +9,9 @@ from orts_worker.messages.formats import check_arm_counts, parse_time
 from orts_worker.messages.formats.counts import read_arms
 from orts_worker.messages.limits import MAX_COUNT
 from orts_worker.messages.outputs import ArmCounts
-from orts_worker.offline.findings import Findings, counted
-from orts_worker.offline.reading.moments import ORIGIN
+from orts_worker.messages.phrases import counted
+from orts_worker.offline.findings import Findings
+from orts_worker.offline.periods import ORIGIN
 from orts_worker.offline.reading.options import ReadOptions
 
 _SUMS = ("exposures", "conversions", "value_sum", "value_sum_squares")

@@ -8,12 +8,13 @@ import polars as pl
 from rich.progress import Progress
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.offline.findings import LINE_BITS, Findings, listed
+from orts_worker.messages.phrases import listed
+from orts_worker.offline.findings import LINE_BITS, Findings
+from orts_worker.offline.periods import ORIGIN, Clock
 from orts_worker.offline.reading import tables
 from orts_worker.offline.reading.gather import Gatherer
 from orts_worker.offline.reading.headers import find_header
 from orts_worker.offline.reading.json_lines import JsonLines
-from orts_worker.offline.reading.moments import ORIGIN, Clock
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.reading.shapes import decide_shapes
 from orts_worker.offline.reading.sheet import Sheet, read_sheet

@@ -7,11 +7,12 @@ import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_NAME_LENGTH, MAX_VALUE
+from orts_worker.messages.phrases import listed
 from orts_worker.messages.times import DAY, HOUR
-from orts_worker.offline.findings import LINE_BITS, Findings, listed
+from orts_worker.offline.findings import LINE_BITS, Findings
+from orts_worker.offline.periods import ORIGIN, Clock
 from orts_worker.offline.reading import counts, shapes
 from orts_worker.offline.reading.headers import plain
-from orts_worker.offline.reading.moments import ORIGIN, Clock
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.reading.sheet import Sheet
 from orts_worker.offline.recording import Recording

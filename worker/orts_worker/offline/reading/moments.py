@@ -3,16 +3,13 @@
 import re
 from contextlib import suppress
 from datetime import datetime
-from typing import Literal
 
 import polars as pl
 
-from orts_worker.messages.formats import EARLIEST, parse_times
+from orts_worker.messages.formats import parse_times
 from orts_worker.messages.times import DAY, HOUR, MINUTE, SECOND, from_datetime
+from orts_worker.offline.periods import ORIGIN, Clock
 
-Clock = Literal["dated", "numbered", "none"]
-# Numbered periods are laid out as days from this time, which also stands in where a file has none.
-ORIGIN = EARLIEST
 MAX_PERIOD = 100_000
 _YEAR_10000 = from_datetime(datetime.max)
 _SPREADSHEET_ORIGIN = from_datetime(datetime(1899, 12, 30))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.offline.findings import Findings, listed
+from orts_worker.messages.phrases import listed
+from orts_worker.offline.findings import Findings
 from orts_worker.offline.reading.chunks import Names
 from orts_worker.offline.reading.headers import plain
 from orts_worker.offline.reading.sheet import Sheet

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.offline.findings import Findings, listed
+from orts_worker.messages.phrases import listed
+from orts_worker.offline.findings import Findings
+from orts_worker.offline.periods import ORIGIN, Clock
 from orts_worker.offline.reading.chunks import COUNTS, NUMBERS, ChunkReader, Names
 from orts_worker.offline.reading.headers import candidates, plain
-from orts_worker.offline.reading.moments import ORIGIN, Clock, read_times
+from orts_worker.offline.reading.moments import read_times
 from orts_worker.offline.reading.numbers import read_numbers
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.reading.tables import Table

@@ -6,8 +6,8 @@ from importlib.resources import files
 import jinja2
 from msgspec.structs import asdict
 
+from orts_worker.messages.phrases import counted
 from orts_worker.messages.times import from_datetime
-from orts_worker.offline.findings import counted
 from orts_worker.offline.report import words
 from orts_worker.offline.report.charts import Charts, LiftAxis
 from orts_worker.offline.report.subject import Subject, chance, signed

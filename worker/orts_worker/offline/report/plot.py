@@ -9,7 +9,7 @@ import numpy as np
 
 from orts_worker.bandit.inputs import Array
 from orts_worker.messages.times import DAY, HOUR, MINUTE, SECOND, to_datetime
-from orts_worker.offline.reading.moments import ORIGIN, Clock
+from orts_worker.offline.periods import ORIGIN, Clock
 
 # A point between two gaps is drawn as a small ring, and its band as a bar.
 _DOT = "m-1 0a1 1 0 0 0 2 0a1 1 0 0 0 -2 0"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import Allocation, ClosedBatch
 from orts_worker.messages.times import DAY, from_datetime, to_datetime
-from orts_worker.offline.reading.moments import ORIGIN, Clock
+from orts_worker.offline.periods import ORIGIN, Clock
 
 
 @dataclass

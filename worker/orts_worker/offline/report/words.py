@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from orts_worker.offline.findings import counted
+from orts_worker.messages.phrases import counted, listed
 from orts_worker.offline.report.subject import Subject, chance, signed
 
 _SKIP_REASONS = {
@@ -142,6 +142,4 @@ def _skipped(subject: Subject) -> Check:
 
 
 def _some(arms: list[str]) -> str:
-    return ", ".join(f"“{arm}”" for arm in arms[:6]) + (
-        f" and {len(arms) - 6:,} more" if len(arms) > 6 else ""
-    )
+    return listed(arms, 6, "“{}”".format)

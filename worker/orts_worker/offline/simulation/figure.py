@@ -9,7 +9,7 @@ import numpy as np
 
 from orts_worker.bandit.inputs import Array
 from orts_worker.messages.times import DAY
-from orts_worker.offline.reading.moments import ORIGIN
+from orts_worker.offline.periods import ORIGIN
 from orts_worker.offline.report.charts import COLOURS, REFERENCE_COLOUR
 from orts_worker.offline.report.plot import Plot
 from orts_worker.offline.simulation.comparison import EVEN
