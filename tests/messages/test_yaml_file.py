@@ -2,7 +2,8 @@ import pytest
 from msgspec import Struct
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.yaml_file import MAX_YAML_BYTES, convert, read_yaml
+from orts_worker.messages.yaml_file import MAX_YAML_BYTES, read_yaml
+from orts_worker.messages.yaml_types import convert
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 

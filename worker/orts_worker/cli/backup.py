@@ -1,15 +1,14 @@
 """The commands that take an experiment's state out and put it back."""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from orts_worker.cli.options import with_settings
+from orts_worker.cli.output import Output, writer
 from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell_no_worker
-from orts_worker.messages.errors import InvalidInput
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
@@ -20,23 +19,16 @@ if TYPE_CHECKING:
 def export(
     settings: Settings,
     key: Key,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Instead of standard output.")
-    ] = None,
+    output: Output = None,
 ) -> None:
     """Write an experiment's whole state, to back it up or to move it.
 
     Example: orts-worker export checkout-button > checkout-button.orts
     """
-    from orts_worker.stream.declaring import export_experiment
+    from orts_worker.stream.transfer import export_experiment
 
-    if output is None and sys.stdout.isatty():
-        raise InvalidInput("an export is not for the screen; redirect it, or give --output FILE")
-    data = in_deployment(settings, partial(export_experiment, key=key))
-    if output is None:
-        sys.stdout.buffer.write(data)
-    else:
-        output.write_bytes(data)
+    write = writer(output, "the export")
+    write(in_deployment(settings, partial(export_experiment, key=key)))
 
 
 @with_settings
@@ -50,7 +42,7 @@ def import_(
     Example: orts-worker import checkout-button.orts
     """
     from orts_worker.engine.exports import load_export
-    from orts_worker.stream.declaring import import_experiment
+    from orts_worker.stream.transfer import import_experiment
 
     exported = load_export(file.read_bytes(), str(file))
     key = exported.experiment

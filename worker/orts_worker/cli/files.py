@@ -1,6 +1,5 @@
 """The commands that work on files. They import what they need when they run, so that --help is quick."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -10,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from orts_worker.cli.options import with_settings
+from orts_worker.cli.output import Output, progress_bar, writer
 from orts_worker.cli.session import Key, in_deployment, tell
-from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.errors import Failure
 from orts_worker.messages.phrases import counted
 from orts_worker.stream.settings import Settings
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
     from orts_worker.offline.findings import Findings
     from orts_worker.stream.control import Control
+
+_PAGE = "the report", ".html", ".htm"
 
 Files = Annotated[list[Path], Argument(help="CSV, TSV, JSON Lines, Parquet or xlsx.", metavar="FILE...")]
 Columns = Annotated[
@@ -101,8 +103,7 @@ def replay(
     from orts_worker.offline.reading.options import ReadOptions
     from orts_worker.offline.replay import replay_files
 
-    if report:
-        _check_report_path(report)
+    write = report and writer(report, *_PAGE)
     overrides = Overrides(batch, window, goal)
     declared = None if experiments is None else load_experiments(experiments)
     options = ReadOptions(
@@ -116,11 +117,11 @@ def replay(
     )
     with _told() as (findings, progress):
         result = replay_files(files, declared, options, overrides, findings, progress)
-    print_allocations(list(result.allocations.values()), as_json)
-    if report:
+    print_allocations(result.allocations.values(), as_json)
+    if write:
         from orts_worker.offline.report.page import render
 
-        report.write_bytes(render(result.subjects(), findings.sentences()))
+        write(render(result.subjects(), findings.sentences()))
         tell(f"Wrote {report}.")
 
 
@@ -169,13 +170,7 @@ def send(
 
 
 @with_settings
-def report(
-    settings: Settings,
-    key: Key,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE.html", help="Instead of standard output.")
-    ] = None,
-) -> None:
+def report(settings: Settings, key: Key, output: Output = None) -> None:
     """Write one HTML page about an experiment, to show an analyst.
 
     Example: orts-worker report checkout-button -o report.html
@@ -184,10 +179,7 @@ def report(
     from orts_worker.offline.report.page import render
     from orts_worker.offline.report.subject import Subject
 
-    if output:
-        _check_report_path(output)
-    elif sys.stdout.isatty():
-        raise InvalidInput("a report is a web page; redirect it, or give --output FILE.html")
+    write = writer(output, *_PAGE)
 
     async def gather(control: "Control") -> Subject:
         definition = control.declaration(key).definition
@@ -195,11 +187,7 @@ def report(
             raise Failure(f"no worker has taken up {key!r} yet; start one with `orts-worker run`")
         return Subject(definition, allocations[key], await control.closed_batches(key), live=True)
 
-    page = render([in_deployment(settings, gather)])
-    if output:
-        output.write_bytes(page)
-    else:
-        sys.stdout.buffer.write(page)
+    write(render([in_deployment(settings, gather)]))
 
 
 def require_files_extra(*modules: str) -> None:
@@ -207,27 +195,14 @@ def require_files_extra(*modules: str) -> None:
         raise Failure("this command needs the files extra: pip install 'orts-worker[files]'")
 
 
-def _check_report_path(path: Path) -> None:
-    """In `replay --report a.csv b.csv` the page would replace the data."""
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise InvalidInput(f"the report is a web page, so its name must end in .html, unlike {path}")
-    if not path.parent.is_dir():
-        raise InvalidInput(f"there is no folder {path.parent} to write the report in")
-
-
 @contextmanager
 def _told() -> Iterator[tuple["Findings", "Progress"]]:
     """Show progress, and then what was found. After an error that too helps to explain it."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from orts_worker.offline.findings import Findings
 
     findings = Findings()
     try:
-        with Progress(
-            console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-        ) as progress:
+        with progress_bar() as progress:
             yield findings, progress
     finally:
         for sentence in findings.sentences():

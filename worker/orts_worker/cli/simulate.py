@@ -1,12 +1,12 @@
 """The command that compares settings on a made-up world."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from orts_worker.cli.files import require_files_extra
+from orts_worker.cli.output import progress_bar, writer
 from orts_worker.cli.session import tell
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import MAX_ARMS
@@ -67,7 +67,6 @@ def simulate(
       orts-worker simulate --compare batch=1h --compare batch=12h --runs 10
     """
     from rich.console import Console
-    from rich.progress import Progress
 
     from orts_worker.offline.simulation import comparison, terminal
     from orts_worker.offline.simulation.world import World
@@ -99,9 +98,10 @@ def simulate(
         raise InvalidInput(f"--compare can be given at most {_MOST_CONTENDERS} times")
     contenders = {text: comparison.read_contender(text, world, batch, window) for text in texts}
     if plot:
-        _check_plot_path(plot)
+        require_files_extra("jinja2")
+    write = plot and writer(plot, "the plot", ".svg")
 
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+    with progress_bar() as progress:
         task = progress.add_task("Simulating", total=runs * len(contenders) * batches)
         seeds = range(seed, seed + runs)
         outcomes = comparison.compare(world, contenders, step, seeds, lambda: progress.advance(task))
@@ -114,8 +114,8 @@ def simulate(
     console = Console(highlight=False)
     console.print(title, "", terminal.table(outcomes, unit), "", f"{unit.capitalize()} lost so far", sep="\n")
     console.print(terminal.plot(outcomes, format_duration(batches * step)), no_wrap=True)
-    if plot:
-        plot.write_text(_image(title, unit, outcomes), "utf-8")
+    if write:
+        write(_image(title, unit, outcomes).encode())
         tell(f"Wrote {plot}.")
 
 
@@ -130,14 +130,6 @@ def _image(title: str, unit: str, outcomes: "dict[str, Outcome]") -> str:
         "The best arm's share": panel(on_best, 1, "{:.0%}".format, columns=2),
     }
     return figure(title, panels)
-
-
-def _check_plot_path(path: Path) -> None:
-    require_files_extra("jinja2")
-    if path.suffix.lower() != ".svg":
-        raise InvalidInput(f"--plot writes SVG, so its name must end in .svg, unlike {path}")
-    if not path.parent.is_dir():
-        raise InvalidInput(f"there is no folder {path.parent} to write the plot in")
 
 
 def _within(flag: str, value: float, low: float, high: float) -> float:

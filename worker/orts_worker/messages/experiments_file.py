@@ -10,8 +10,8 @@ from orts_worker.messages.definitions import Definition, Duration, Name
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_EXPERIMENTS
 from orts_worker.messages.times import MILLISECOND, format_duration, parse_duration
-from orts_worker.messages.yaml_file import Tree, convert, read_yaml
-from orts_worker.messages.yaml_types import NULLS, suggestion
+from orts_worker.messages.yaml_file import read_yaml
+from orts_worker.messages.yaml_types import NULLS, Tree, convert, suggestion
 
 Discount = Annotated[
     float, Meta(ge=1e-9, le=1, description="Another way to write a `decay` of 1 - discount.")

@@ -8,9 +8,7 @@ import yaml
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import MAX_NESTING
-from orts_worker.messages.yaml_types import Tree, convert
-
-__all__ = ["Tree", "convert", "read_yaml"]
+from orts_worker.messages.yaml_types import Tree
 
 MAX_YAML_BYTES = 16 << 20
 # An alias counts as all that it stands for, so a small file cannot unfold into a huge one.

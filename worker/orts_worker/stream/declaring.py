@@ -1,4 +1,4 @@
-"""Declaring, changing, removing, exporting and importing experiments.
+"""Declaring, changing and removing experiments.
 
 Each goes to the definitions topic, which ingest reads, and to the shard log. Ingest passes on whatever it
 finds in the former, so a command that dies between the two still takes effect.
@@ -8,13 +8,10 @@ import asyncio
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from orts_worker.engine.exports import Export, dump_export
-from orts_worker.engine.records import Declaration, Define, Import, Record, Sync
+from orts_worker.engine.records import Declaration, Define, Record, Sync
 from orts_worker.messages.changes import check_change, describe_changes
 from orts_worker.messages.definitions import Definition
-from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import MAX_ARM_SLOTS, MAX_EXPERIMENTS
 from orts_worker.stream import wall
 from orts_worker.stream.control import Control, new_command
@@ -29,7 +26,7 @@ class Planned(NamedTuple):
 
 async def plan(control: Control, definitions: Mapping[str, Definition]) -> dict[str, Planned]:
     """What `apply` would do. If any change is refused, this raises and none is made."""
-    _check_room(control, definitions)
+    check_room(control, definitions)
     now = wall.now()
     allocations = await control.allocations(control.declared.keys() & definitions.keys())
     planned = {}
@@ -78,31 +75,6 @@ async def declare(control: Control, declarations: Mapping[str, Declaration | Non
     return True
 
 
-async def export_experiment(control: Control, key: str) -> bytes:
-    """With a worker running, it holds all that was produced before the call."""
-    declaration = control.declaration(key)
-    number = control.shard_of(key)
-    if await control.stores[number].has_owner():
-        await control.command(key, Sync())
-    roster = (await control.stored_shard(number)).roster
-    if key not in roster.experiments or not declaration.continues(roster.experiments[key].state.declaration):
-        raise Failure(
-            f"no worker has taken up {key!r} yet, so it has no state; start one with `orts-worker run`"
-        )
-    return dump_export(Export(key, declaration, roster.export(key)))
-
-
-async def import_experiment(control: Control, export: Export) -> bool:
-    """The state goes first, or it would replace a blank experiment to which ingest had sent events."""
-    key = export.experiment
-    _check_room(control, [key])
-    existing = control.declared.get(key)
-    born = existing.born if existing else wall.now()
-    command = new_command(key, Import(control.definitions.end - 1, born, export.parts))
-    await control.append([(control.shard_of(key), command)])
-    return await declare(control, {key: replace(export.declaration, born=born)})
-
-
-def _check_room(control: Control, keys: Iterable[str]) -> None:
+def check_room(control: Control, keys: Iterable[str]) -> None:
     if len(control.declared.keys() | keys) > MAX_EXPERIMENTS:
         raise InvalidInput(f"a deployment holds at most {MAX_EXPERIMENTS:,} experiments")

@@ -48,7 +48,7 @@ def read_sheet(
     for role in NUMBERS:
         if sheet.has(role):
             _finish_numbers(sheet, role, findings)
-    finish_times(sheet, options, findings)
+    _finish_times(sheet, options, findings)
     return sheet
 
 
@@ -94,7 +94,7 @@ def _finish_numbers(sheet: Sheet, role: str, findings: Findings) -> None:
     _replace(sheet, role, numbers, (~numbers.is_finite()).fill_null(False), cells, fault, findings)
 
 
-def finish_times(sheet: Sheet, options: ReadOptions, findings: Findings) -> None:
+def _finish_times(sheet: Sheet, options: ReadOptions, findings: Findings) -> None:
     rows = sheet.rows
     quick = len(rows) - rows["time"].null_count() if "time" in rows else 0
     if "time_text" in rows:
