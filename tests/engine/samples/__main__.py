@@ -4,14 +4,14 @@ Once a format has been released its samples stay as they are, and a new format g
 """
 
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import msgspec
 
 from orts_worker.engine import orders, pieces
 from orts_worker.engine.formats import FORMAT
 from orts_worker.engine.records import Reposition, Sync
-from orts_worker.stream.definitions import Definitions, Deployment
+from orts_worker.stream.definitions import Deployment, KnownDefinitions
 from tests.engine.rig import Rig, visitors
 from tests.plain import HOUR, T0, conversion, counts, exposure, link
 
@@ -45,7 +45,7 @@ def main():
     rig, folder = live_a_little(), Path(__file__).with_name(f"format-{FORMAT}")
     folder.mkdir(exist_ok=True)
     (folder / "shop.orts").write_bytes(rig.export("shop"))
-    topic = Definitions(Mock(), "definitions")
+    topic = KnownDefinitions("definitions")
     records = [topic.declaring(*item) for item in rig.declared.items()]
     records.append(topic.founding(Deployment(shards=1, log_partitions=1)))
     definitions = [(record.key, record.value) for record in records]

@@ -14,6 +14,7 @@ from orts_worker.engine.shard import Shard
 from orts_worker.messages import native
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.events import Counts
 from orts_worker.messages.formats import native_topics
 from orts_worker.messages.phrases import counted, listed
 from orts_worker.messages.times import HOUR, format_time
@@ -21,6 +22,7 @@ from orts_worker.offline.findings import Findings
 from orts_worker.offline.inference import declared_among
 from orts_worker.offline.recording import Recording
 from orts_worker.stream import wall
+from orts_worker.stream.bulk_send import open_bulk_sender
 from orts_worker.stream.control import Control
 from orts_worker.stream.kafka import Outgoing
 
@@ -40,10 +42,16 @@ async def send_recording(
     await _check_open(control, recording, declared)
 
     task = progress.add_task("Sending", total=len(recording))
-    records = _records(recording, topic, control.partitions[topic])
-    while next_round := list(islice(records, _ROUND)):
-        await control.sender.send(next_round)
-        progress.advance(task, len(next_round))
+    messages, partitions = _events(recording), control.partitions[topic]
+    async with open_bulk_sender(control.settings) as sender:
+        while values := list(islice(messages, _ROUND)):
+            # Dealt to the partitions in turn, so each is in time order and none falls silent.
+            await sender.send(topic, {number: values[number::partitions] for number in range(partitions)})
+            progress.advance(task, len(values))
+    for start in range(0, len(recording.counts), _ROUND):
+        batches = recording.counts[start : start + _ROUND]
+        await control.sender.send([_counts_record(batch, topic) for batch in batches])
+        progress.advance(task, len(batches))
     return topic
 
 
@@ -114,16 +122,15 @@ def _first_open(shard: Shard, key: str, definition: Definition) -> int:
     return ripe // definition.batch_us * definition.batch_us
 
 
-def _records(recording: Recording, topic: str, partitions: int) -> Iterator[Outgoing]:
-    """Events are dealt to the partitions in turn, so each is in time order and none falls silent."""
-    encode = msgspec.json.Encoder().encode
+def _counts_record(batch: Counts, topic: str) -> Outgoing:
+    message = {"type": "counts", "experiment": batch.experiment, "time": batch.time, "arms": batch.arms}
+    # One partition keeps an experiment's batches in order.
+    return Outgoing(topic, batch.experiment.encode(), msgspec.json.encode(message))
+
+
+def _events(recording: Recording) -> Iterator[bytes]:
     events = heapq.merge(_exposures(recording), _links(recording), _conversions(recording), key=itemgetter(0))
-    for turn, (_, event) in enumerate(events):
-        yield Outgoing(topic, None, encode(event), turn % partitions)
-    for batch in recording.counts:
-        message = {"type": "counts", "experiment": batch.experiment, "time": batch.time, "arms": batch.arms}
-        # One partition keeps an experiment's batches in order.
-        yield Outgoing(topic, batch.experiment.encode(), encode(message))
+    return map(msgspec.json.Encoder().encode, map(itemgetter(1), events))
 
 
 def _exposures(recording: Recording) -> Iterator[tuple[int, native.Message]]:
