@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import polars as pl
@@ -54,6 +55,8 @@ def infer_experiments(
     counted_upstream = _counted_upstream(recording)
     batch = format_duration(_batch_length(recording))
     goals = _goals_by_experiment(recording)
+    # Most conversions name no experiment, and there may be thousands of goals to rank.
+    shared_goal = cache(lambda: _goal(goals[""], overrides, findings))
     _note_lookalikes("experiments", arms, findings)
     definitions = {}
     for key in sorted(arms):
@@ -69,7 +72,7 @@ def infer_experiments(
             findings.note(f"Took {listed(blanks)} for arms. If that means no arm, empty those cells.")
         settings = counted_upstream.get(key) or {
             "batch": batch,
-            "goal": _goal(goals[""] + goals[key], overrides, findings),
+            "goal": _goal(goals[""] + goals[key], overrides, findings) if goals[key] else shared_goal(),
         }
         definitions[key] = overrides.apply(Definition(arms=_reference_first(arms[key]), **settings))
     _tell(definitions, findings)

@@ -66,11 +66,13 @@ class Recording:
         goals = {key: definition.goal for key, definition in definitions.items() if definition.goal}
         exposed = {key for key, _ in self.exposure_labels}
         for label, (goal, experiment) in enumerate(self.conversion_labels):
+            if goal:
+                continue
             keys = {experiment} if experiment else exposed or goals.keys()
-            meant = sorted({goal or given or goals[key] for key in keys if key in goals})
+            meant = sorted({given or goals[key] for key in keys if key in goals})
             if len(meant) > 1:
                 raise InvalidInput(f"some conversions name no goal; choose among {listed(meant)} with --goal")
-            self.conversion_labels[label] = (meant[0] if meant else goal or UNNAMED_GOAL), experiment
+            self.conversion_labels[label] = (meant[0] if meant else UNNAMED_GOAL), experiment
 
     def slices(self, size: int) -> Iterator[tuple[int, "Recording"]]:
         """Runs of about `size` rows in time order, each with the time up to which nothing is yet to come."""
