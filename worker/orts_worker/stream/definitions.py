@@ -69,10 +69,10 @@ class Definitions(KnownDefinitions):
                 consumer.seek(partition, self.end)
                 consumer.resume(partition)
                 last = {record.key: record async for record in read_until(consumer, {partition: end})}
-                self.end = await consumer.position(partition)
         finally:
             # A waiting fetch would hold up the next question on the same connection.
             consumer.pause(partition)
+        self.end = max([end, *(record.offset + 1 for record in last.values())])
         news = []
         for record in last.values():
             value = record.value and open_versioned(record.value, f"a record of {partition.topic}")
