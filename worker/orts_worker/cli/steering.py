@@ -132,12 +132,13 @@ def _order(settings: Settings, key: str, order: orders.Order, question: str = ""
 def _time(flag: str, text: str) -> int:
     from datetime import datetime
 
-    from orts_worker.messages.formats import UNREADABLE, parse_time
+    from orts_worker.messages.formats import parse_time
     from orts_worker.messages.times import from_datetime
 
-    if (time := parse_time(text)) != UNREADABLE and not (text.isdecimal() and len(text) < 9):
-        return time
     try:
-        return from_datetime(datetime.fromisoformat(text))
+        # 20270104 is a date, and 2027 no time at all.
+        if text.isdecimal() and len(text) < 9:
+            return from_datetime(datetime.fromisoformat(text))
+        return parse_time(text)
     except ValueError:
         raise InvalidInput(f"{flag}: {text!r} is not a time; write it like 2027-01-04T10:00") from None
