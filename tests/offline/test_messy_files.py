@@ -1,11 +1,14 @@
 """A messy file reads right, or the error names the line and the cause."""
 
+import gzip
+
 import pytest
 
 from orts_worker.messages.errors import InvalidInput
 
 CLEAN = "date,arm,exposures,conversions\n2024-03-14,A,12000,1300\n2024-03-14,B,900,14\n"
 HEADER = "date,arm,exposures,conversions\n"
+DAMAGED_GZIP = gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20
 
 
 @pytest.mark.parametrize(
@@ -140,12 +143,29 @@ def test_an_unreadable_row_stops_the_run_unless_skipped(write, replay, line, cau
         ("2024-03-14,Total,12900,1314", "a row of totals"),
         (",A,5,1", "the time is missing"),
         ("1970-01-01,A,5,1", "the time is before 2000"),
+        ("9999-12-31,A,5,1", "the time is after 2999"),
     ],
 )
 def test_an_impossible_row_is_reported_and_not_mended(write, replay, line, cause):
     result = replay(write("c.csv", CLEAN + line))
     assert result.counts == {"A": (12000, 1300), "B": (900, 14)}
     assert f"1 row: {cause} (c.csv, line 4)" in result.told
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"time": "1970-01-02"}, "before 2000"),
+        ({"time": "9999-12-31"}, "after 2999"),
+        ({"experiment": ""}, "$.experiment"),
+    ],
+)
+def test_an_impossible_counts_message_is_left_out(write, replay, change, cause):
+    arms = {"A": {"exposures": 9, "conversions": 1}}
+    sound = {"type": "counts", "experiment": "e", "time": "2024-03-14", "arms": arms}
+    result = replay(write("c.jsonl", [sound, sound | change]), "--report", "r.html")
+    assert result.counts == {"A": (9, 1)}
+    assert cause in result.told
 
 
 @pytest.mark.parametrize(
@@ -167,6 +187,8 @@ def test_an_impossible_row_is_reported_and_not_mended(write, replay, line, cause
         ("c.parquet", CLEAN, "cannot read c.parquet"),
         ("c.xlsx", CLEAN, "not an xlsx workbook"),
         ("c.csv.gz", CLEAN, "cannot read c.csv.gz"),
+        ("c.csv.gz", DAMAGED_GZIP, "cannot read c.csv.gz"),
+        ("c.jsonl.gz", DAMAGED_GZIP, "cannot read c.jsonl.gz"),
         ("c.pdf", CLEAN, "must end in .csv"),
     ],
 )

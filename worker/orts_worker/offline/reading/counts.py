@@ -3,6 +3,7 @@
 import msgspec
 import polars as pl
 
+from orts_worker.messages.definitions import Name
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import Counts
 from orts_worker.messages.formats import check_arm_counts, parse_time
@@ -11,7 +12,7 @@ from orts_worker.messages.limits import MAX_COUNT
 from orts_worker.messages.outputs import ArmCounts
 from orts_worker.messages.phrases import counted
 from orts_worker.offline.findings import Findings
-from orts_worker.offline.periods import ORIGIN
+from orts_worker.offline.periods import HORIZON, ORIGIN
 from orts_worker.offline.reading.options import ReadOptions
 
 _SUMS = ("exposures", "conversions", "value_sum", "value_sum_squares")
@@ -22,7 +23,7 @@ _exposures, _conversions = pl.col("exposures"), pl.col("conversions")
 class _WholeBatch(msgspec.Struct):
     """A counts message, or one of the audit log, which calls its time `start`."""
 
-    experiment: str | int
+    experiment: Name | int
     arms: object
     time: str | int | float = ""
     start: str = ""
@@ -90,8 +91,8 @@ def rows_of_messages(lines: list[tuple[int, str]], findings: Findings) -> pl.Dat
         try:
             batch = msgspec.json.decode(text, type=_WholeBatch)
             key = str(batch.experiment), parse_time(batch.time or batch.start)
-            if key[1] < ORIGIN:
-                raise InvalidInput("the time is before 2000")
+            if not ORIGIN <= key[1] < HORIZON:
+                raise InvalidInput(f"the time is {'before 2000' if key[1] < ORIGIN else 'after 2999'}")
             arms = read_arms(batch.arms)
         except (msgspec.DecodeError, InvalidInput) as error:
             findings.record([row], f"not a sound batch: {error}")

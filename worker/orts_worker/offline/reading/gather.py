@@ -10,7 +10,7 @@ from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_NAME_LENGTH, MAX_
 from orts_worker.messages.phrases import listed
 from orts_worker.messages.times import DAY, HOUR
 from orts_worker.offline.findings import LINE_BITS, Findings
-from orts_worker.offline.periods import ORIGIN, Clock
+from orts_worker.offline.periods import HORIZON, ORIGIN, Clock
 from orts_worker.offline.reading import counts, shapes
 from orts_worker.offline.reading.headers import plain
 from orts_worker.offline.reading.options import ReadOptions
@@ -89,6 +89,7 @@ class Gatherer:
         rows = self._leave_out(rows, unprintable, "a name has a control character, such as a line break")
         rows = self._findings.leave_out(rows, _time.is_null(), "the time is missing")
         rows = self._findings.leave_out(rows, _time < ORIGIN, "the time is before 2000")
+        rows = self._findings.leave_out(rows, _time >= HORIZON, "the time is after 2999")
         if sheet.has("unit"):
             rows = self._findings.leave_out(rows, pl.col("unit").is_null(), "the unit is missing")
         if sheet.has("value"):

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ def explained(path: Path) -> Iterator[None]:
     """Turn the libraries' errors into one that names the file."""
     try:
         yield
-    except (pl.exceptions.PolarsError, OSError, EOFError, csv.Error, UnicodeError) as error:
+    except (pl.exceptions.PolarsError, OSError, EOFError, zlib.error, csv.Error, UnicodeError) as error:
         cause = str(error).partition("\n")[0][:200]
         if isinstance(error, UnicodeError) or "utf-8" in cause:
             cause = "it is not UTF-8 text; save it as CSV UTF-8"
