@@ -20,6 +20,7 @@ HOST = pytest.StashKey[Host]()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_servers: skipped on the embedded Kafka and Redis")
+    config.addinivalue_line("markers", "long: started first, so that the other tests run beside it")
     if not hasattr(config, "workerinput"):
         config.stash[HOST] = Host()
         config.add_cleanup(config.stash[HOST].close)
@@ -54,6 +55,10 @@ def pytest_itemcollected(item):
     # First in line, so that no other fixture is built on servers that the test will refuse.
     if item.get_closest_marker("real_servers"):
         item.fixturenames.insert(0, "real_servers")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 @pytest.hookimpl(wrapper=True)
