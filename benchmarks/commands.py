@@ -1,6 +1,6 @@
 """Each command and each public Python call, on a small input and on one ten times as large.
 
-    python -m benchmarks.commands [--runs 3] [--scale 1] [--only files python]
+    OPENBLAS_NUM_THREADS=1 python -m benchmarks.commands [--runs 3] [--scale 1] [--only files python]
 
 A command is a whole process, timed from start to exit. Its CPU time includes what the worker spent meanwhile.
 Growth is the large input's CPU time over the small one's, so more than 10 is worse than linear.
@@ -86,7 +86,7 @@ class Timings:
 def spelled(seconds):
     if seconds >= 0.1:
         return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2g} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.2g} µs"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
 
 
 def written(workload, path):

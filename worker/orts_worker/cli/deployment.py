@@ -1,6 +1,5 @@
 """The commands that run a deployment and declare its experiments."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,8 +19,6 @@ def run(settings: Settings) -> None:
 
     Example: orts-worker run --kafka-brokers kafka:9092 --event-topics exposures,orders
     """
-    # The matrices are small, so more threads would only spin. It must be said before numpy loads.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from orts_worker.stream.app import run_worker
     from orts_worker.stream.logs import configure_worker_logs
 

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -51,6 +52,8 @@ def _overall(
 
 
 def main() -> None:
+    # The matrices are small, so more threads would only spin. It must be said before numpy loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A failure reaches the user as one line of ours, not as the libraries' attempts.
     logging.getLogger().addHandler(silence := logging.NullHandler())
     if isinstance(sys.stdout, io.TextIOWrapper):
