@@ -1,19 +1,16 @@
 """The commands that run a deployment and declare its experiments."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from orts_worker.cli.options import with_settings, with_worker_settings
-from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell
+from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell, tell_no_worker
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
     from orts_worker.stream.control import Control
-
-_WHEN_A_WORKER_RUNS = "No worker is running. This takes effect when one starts: orts-worker run"
 
 
 @with_worker_settings
@@ -22,8 +19,6 @@ def run(settings: Settings) -> None:
 
     Example: orts-worker run --kafka-brokers kafka:9092 --event-topics exposures,orders
     """
-    # The matrices are small, so more threads would only spin. It must be said before numpy loads.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from orts_worker.stream.app import run_worker
     from orts_worker.stream.logs import configure_worker_logs
 
@@ -42,20 +37,19 @@ def apply(
     Example: orts-worker apply experiments.yaml --dry-run
     """
     from orts_worker.messages.experiments_file import load_experiments
-    from orts_worker.stream.declaring import declare, plan
+    from orts_worker.stream.declaring import changed, declare, plan
 
     definitions = load_experiments(file)
 
     async def work(control: "Control") -> None:
         planned = await plan(control, definitions)
-        changed = {key: declaration for key, (declaration, changes) in planned.items() if changes}
-        published = dry_run or await declare(control, changed)
+        published = dry_run or await declare(control, changed(planned))
         for key, (_, changes) in planned.items():
             print(f"{key}: {'; '.join(changes) or 'unchanged'}")
         if dry_run:
             tell("A dry run: nothing was changed.")
         elif not published:
-            tell(_WHEN_A_WORKER_RUNS)
+            tell_no_worker()
 
     in_deployment(settings, work, create=not dry_run)
 
@@ -103,6 +97,6 @@ def remove(settings: Settings, key: Key, yes: Yes = False) -> None:
         published = await declare(control, {key: None})
         print(f"{key}: removed")
         if not published:
-            tell(_WHEN_A_WORKER_RUNS)
+            tell_no_worker()
 
     in_deployment(settings, work)

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import polars as pl
@@ -13,8 +14,9 @@ from msgspec.structs import replace
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_ARMS, MAX_EXPERIMENTS
+from orts_worker.messages.phrases import counted, listed
 from orts_worker.messages.times import DAY, HOUR, format_duration
-from orts_worker.offline.findings import Findings, counted, listed
+from orts_worker.offline.findings import Findings
 from orts_worker.offline.reading.gather import usual_batch
 from orts_worker.offline.reading.headers import plain
 from orts_worker.offline.recording import UNNAMED_GOAL, Recording
@@ -53,6 +55,8 @@ def infer_experiments(
     counted_upstream = _counted_upstream(recording)
     batch = format_duration(_batch_length(recording))
     goals = _goals_by_experiment(recording)
+    # Most conversions name no experiment, and there may be thousands of goals to rank.
+    shared_goal = cache(lambda: _goal(goals[""], overrides, findings))
     _note_lookalikes("experiments", arms, findings)
     definitions = {}
     for key in sorted(arms):
@@ -68,7 +72,7 @@ def infer_experiments(
             findings.note(f"Took {listed(blanks)} for arms. If that means no arm, empty those cells.")
         settings = counted_upstream.get(key) or {
             "batch": batch,
-            "goal": _goal(goals[""] + goals[key], overrides, findings),
+            "goal": _goal(goals[""] + goals[key], overrides, findings) if goals[key] else shared_goal(),
         }
         definitions[key] = overrides.apply(Definition(arms=_reference_first(arms[key]), **settings))
     _tell(definitions, findings)

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 from aiokafka import TopicPartition
@@ -17,8 +18,9 @@ from orts_worker.engine.records import Action, Command, Declaration, Record, Syn
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.outputs import Allocation, ClosedBatch
 from orts_worker.messages.yaml_types import suggestion
-from orts_worker.stream.definitions import Definitions, Deployment, open_definitions
-from orts_worker.stream.kafka import Outgoing, Sender, open_consumer
+from orts_worker.stream.backlog import open_reader, read_until
+from orts_worker.stream.definitions import KnownDefinitions, open_definitions
+from orts_worker.stream.kafka import Sender, open_consumer
 from orts_worker.stream.preconditions import check_shard_count, check_topics
 from orts_worker.stream.redis_client import open_redis
 from orts_worker.stream.settings import Settings
@@ -30,25 +32,32 @@ if TYPE_CHECKING:
     from orts_worker.engine.shard import Shard
 
 # Long enough for a group to replace a worker that died.
-_NO_OWNER_SECONDS = 25.0
+NO_OWNER_SECONDS = 25.0
 _POLL_SECONDS = 0.01
+
+_T = TypeVar("_T")
+
+
+def new_command(key: str, action: Action) -> Command:
+    return Command(secrets.token_hex(16), key, action)
 
 
 class Control:
     def __init__(
-        self, settings: Settings, partitions: dict[str, int], redis: Redis, definitions: Definitions | None
+        self, settings: Settings, partitions: dict[str, int], redis: Redis, definitions: KnownDefinitions
     ) -> None:
         self.settings = settings
         # Of every topic in the cluster.
         self.partitions = partitions
         self.redis = redis
         self.sender = Sender(settings)
-        # None until the deployment's topics exist.
+        # As they were when the connection was opened.
         self.definitions = definitions
-        self.declared = definitions.declared if definitions else {}
-        self.deployment = definitions.deployment if definitions else None
+        self.declared, self.deployment = definitions.declared, definitions.deployment
         shards = self.deployment.shards if self.deployment else partitions.get(settings.log_topic, 0)
         self.stores = [Store(redis, settings.name, shard) for shard in range(shards)]
+        # Called when a wait finds that its shard has no worker.
+        self.on_no_worker: Callable[[], None] = lambda: None
 
     def shard_of(self, key: str) -> int:
         return shard_of(key, len(self.stores))
@@ -76,60 +85,33 @@ class Control:
         state, _, _ = await self.stores[number].read()
         return Checkpointer(state).shard
 
-    async def closed_until(self, keys: Iterable[str]) -> dict[str, int]:
-        """For each experiment, the time before which its exposures would be late."""
-        wanted = set(keys)
-        closed: dict[str, int] = {}
-        for number in set(map(self.shard_of, wanted)):
-            await self.checkpoint(number)
-            experiments = (await self.stored_shard(number)).roster.experiments
-            closed |= {
-                key: experiments[key].join.schedule.closed_until for key in wanted & experiments.keys()
-            }
-        return closed
-
     async def closed_batches(self, key: str) -> list[ClosedBatch]:
-        """The experiment's audit messages, by start, without repeats."""
-        topic, wanted = self.settings.batches_topic, key.encode()
-        batches = {}
-        async with open_consumer(
-            self.settings, auto_offset_reset="earliest", fetch_max_wait_ms=20
-        ) as consumer:
-            consumer.assign(partitions := self.partitions_of([topic]))
-            for partition, end in (await consumer.end_offsets(partitions)).items():
-                while await consumer.position(partition) < end:
-                    for record in (await consumer.getmany(partition, timeout_ms=100)).get(partition, []):
-                        if record.key == wanted:
-                            batch = msgspec.json.decode(record.value, type=ClosedBatch)
-                            batches[batch.start] = batch
-        return [batches[start] for start in sorted(batches)]
+        """The experiment's audit messages as they lie, with any repeats."""
+        wanted, decode = key.encode(), msgspec.json.Decoder(ClosedBatch).decode
+        async with open_reader(self.settings) as consumer:
+            consumer.assign(partitions := self.partitions_of([self.settings.batches_topic]))
+            records = read_until(consumer, await consumer.end_offsets(partitions))
+            return [decode(record.value) async for record in records if record.key == wanted]
 
     async def command(self, key: str, action: Action) -> str:
         """Have the experiment's shard carry out an action, and return what it did once that is published."""
         shard = self.shard_of(key)
-        after = []
         if isinstance(action, Close | Reset):
             # Left in the log, these would strike at some later time that nobody chose.
             await self.require_worker(shard)
-            after = await self.event_ends()
-        command = Command(secrets.token_hex(16), key, action, after)
+        command = new_command(key, action)
+        if isinstance(action, Close | Reset | Sync):
+            command.after = await self._event_ends()
         await self.append([(shard, command)])
         return await self.reply(shard, command.id)
-
-    async def checkpoint(self, shard: int) -> None:
-        """Have the shard's owner, if it has one, store all that is in its log."""
-        if await self.stores[shard].has_owner():
-            command = Command(secrets.token_hex(16), "", Sync())
-            await self.append([(shard, command)])
-            await self.reply(shard, command.id)
 
     async def append(self, records: Sequence[tuple[int, Record]]) -> list[int]:
         return await self.sender.send(log_records(self.settings.log_topic, records))
 
-    async def founding(self, definitions: Definitions) -> Outgoing:
-        """The record that starts a new deployment."""
-        ids = await definitions.topic_ids([self.settings.log_topic, *self.settings.sources])
-        return definitions.founding(Deployment(len(self.stores), len(self.stores), ids))
+    async def topic_ids(self, event_topics: Iterable[str]) -> dict[str, str]:
+        """Of the definitions, the shard log and these."""
+        async with open_definitions(self.settings) as definitions:
+            return await definitions.topic_ids([self.settings.log_topic, *event_topics])
 
     async def event_topics(self) -> Sequence[str]:
         """Those that the workers read, which our own settings need not name."""
@@ -139,27 +121,33 @@ class Control:
         return self.settings.sources
 
     async def require_worker(self, shard: int) -> None:
-        deadline = time.monotonic() + _NO_OWNER_SECONDS
-        while not await self.stores[shard].has_owner():
-            if time.monotonic() > deadline:
-                raise Failure("no worker is running, so nothing was done; start one with `orts-worker run`")
-            await asyncio.sleep(_POLL_SECONDS * 10)
+        otherwise = "no worker is running, so nothing was done; start one with `orts-worker run`"
+        await self._await_worker(shard, self.stores[shard].has_owner, otherwise)
 
     async def reply(self, shard: int, command: str) -> str:
-        store = self.stores[shard]
-        began = owned_at = time.monotonic()
-        while (stored := await store.reply_to(command)) is None:
-            if await store.has_owner():
-                owned_at = time.monotonic()
-            elif time.monotonic() > owned_at + _NO_OWNER_SECONDS:
-                raise Failure("no worker is running; this will take effect when one starts")
-            await asyncio.sleep(min(0.25, max(_POLL_SECONDS, (time.monotonic() - began) / 20)))
+        otherwise = "no worker is running; this will take effect when one starts"
+        stored = await self._await_worker(shard, partial(self.stores[shard].reply_to, command), otherwise)
         refused, text = msgspec.json.decode(stored, type=tuple[bool, str])
         if refused:
             raise InvalidInput(text)
         return text
 
-    async def event_ends(self) -> list[tuple[str, int, int]]:
+    async def _await_worker(self, shard: int, look: Callable[[], Awaitable[_T | None]], otherwise: str) -> _T:
+        """Wait until `look` finds something, unless the shard stays without an owner."""
+        began = owned_at = time.monotonic()
+        owned = True
+        while not (found := await look()):
+            was_owned, owned = owned, await self.stores[shard].has_owner()
+            if owned:
+                owned_at = time.monotonic()
+            elif was_owned:
+                self.on_no_worker()
+            elif time.monotonic() > owned_at + NO_OWNER_SECONDS:
+                raise Failure(otherwise)
+            await asyncio.sleep(min(0.25, max(_POLL_SECONDS, (time.monotonic() - began) / 20)))
+        return found
+
+    async def _event_ends(self) -> list[tuple[str, int, int]]:
         partitions = self.partitions_of(await self.event_topics())
         async with open_consumer(self.settings, isolation_level="read_uncommitted") as consumer:
             ends = await consumer.end_offsets(partitions)
@@ -181,12 +169,12 @@ async def open_control(
                 partitions = await (
                     create_missing_topics(admin, settings) if create else partition_counts(admin)
                 )
-            definitions = None
+            definitions = KnownDefinitions(settings.definitions_topic)
             if {settings.definitions_topic, settings.log_topic} <= partitions.keys():
-                definitions = await stack.enter_async_context(open_definitions(settings))
-                await definitions.catch_up()
-                if check:
+                async with open_definitions(settings) as definitions:
+                    await definitions.catch_up()
                     ids = await definitions.topic_ids([settings.log_topic])
+                if check:
                     await check_topics(settings, redis, definitions.deployment, ids)
                     check_shard_count(definitions.deployment, partitions[settings.log_topic])
             control = Control(settings, partitions, redis, definitions)

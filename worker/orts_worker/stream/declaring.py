@@ -1,24 +1,21 @@
-"""Declaring, changing, removing, exporting and importing experiments.
+"""Declaring, changing and removing experiments.
 
 Each goes to the definitions topic, which ingest reads, and to the shard log. Ingest passes on whatever it
 finds in the former, so a command that dies between the two still takes effect.
 """
 
 import asyncio
-import secrets
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from orts_worker.engine.exports import Export, dump_export
-from orts_worker.engine.records import Command, Declaration, Define, Import, Record, Sync
+from orts_worker.engine.records import Declaration, Define, Record, Sync
 from orts_worker.messages.changes import check_change, describe_changes
 from orts_worker.messages.definitions import Definition
-from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import MAX_ARM_SLOTS, MAX_EXPERIMENTS
 from orts_worker.stream import wall
-from orts_worker.stream.control import Control
+from orts_worker.stream.control import Control, new_command
+from orts_worker.stream.definitions import Deployment
 
 
 class Planned(NamedTuple):
@@ -29,7 +26,7 @@ class Planned(NamedTuple):
 
 async def plan(control: Control, definitions: Mapping[str, Definition]) -> dict[str, Planned]:
     """What `apply` would do. If any change is refused, this raises and none is made."""
-    _check_room(control, definitions)
+    check_room(control, definitions)
     now = wall.now()
     allocations = await control.allocations(control.declared.keys() & definitions.keys())
     planned = {}
@@ -55,19 +52,22 @@ async def plan(control: Control, definitions: Mapping[str, Definition]) -> dict[
     return planned
 
 
+def changed(planned: Mapping[str, Planned]) -> dict[str, Declaration]:
+    return {key: declaration for key, (declaration, changes) in planned.items() if changes}
+
+
 async def declare(control: Control, declarations: Mapping[str, Declaration | None]) -> bool:
     """None removes an experiment. Return whether a worker has already published the result."""
     definitions = control.definitions
-    if definitions is None:
-        raise Failure("the deployment's topics are missing")
     revisions = await control.sender.send([definitions.declaring(*item) for item in declarations.items()])
     if definitions.deployment is None and (declarations or control.declared):
-        await control.sender.send([await control.founding(definitions)])
+        shards, ids = len(control.stores), await control.topic_ids(control.settings.sources)
+        await control.sender.send([definitions.founding(Deployment(shards, shards, ids))])
     records: list[tuple[int, Record]] = [
         (control.shard_of(key), Define(key, revision, declaration))
         for (key, declaration), revision in zip(declarations.items(), revisions, strict=True)
     ]
-    syncs = {shard: Command(secrets.token_hex(16), "", Sync()) for shard, _ in records}
+    syncs = {shard: new_command("", Sync()) for shard, _ in records}
     await control.append([*records, *syncs.items()])
     if not all([await control.stores[shard].has_owner() for shard in syncs]):
         return False
@@ -75,34 +75,6 @@ async def declare(control: Control, declarations: Mapping[str, Declaration | Non
     return True
 
 
-async def export_experiment(control: Control, key: str) -> bytes:
-    """With a worker running, it holds all that was produced before the call."""
-    declaration = control.declaration(key)
-    number = control.shard_of(key)
-    if await control.stores[number].has_owner():
-        sync = Command(secrets.token_hex(16), key, Sync(), await control.event_ends())
-        await control.append([(number, sync)])
-        await control.reply(number, sync.id)
-    roster = (await control.stored_shard(number)).roster
-    if key not in roster.experiments or not declaration.continues(roster.experiments[key].state.declaration):
-        raise Failure(
-            f"no worker has taken up {key!r} yet, so it has no state; start one with `orts-worker run`"
-        )
-    return dump_export(Export(key, declaration, roster.export(key)))
-
-
-async def import_experiment(control: Control, export: Export) -> bool:
-    """The state goes first, or it would replace a blank experiment to which ingest had sent events."""
-    key = export.experiment
-    _check_room(control, [key])
-    existing = control.declared.get(key)
-    born = existing.born if existing else wall.now()
-    revision = control.definitions.end - 1 if control.definitions else -1
-    command = Command(secrets.token_hex(16), key, Import(revision, born, export.parts))
-    await control.append([(control.shard_of(key), command)])
-    return await declare(control, {key: replace(export.declaration, born=born)})
-
-
-def _check_room(control: Control, keys: Iterable[str]) -> None:
+def check_room(control: Control, keys: Iterable[str]) -> None:
     if len(control.declared.keys() | keys) > MAX_EXPERIMENTS:
         raise InvalidInput(f"a deployment holds at most {MAX_EXPERIMENTS:,} experiments")

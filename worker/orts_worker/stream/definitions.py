@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from orts_worker.engine.formats import open_versioned, versioned
 from orts_worker.engine.records import Declaration, Define
-from orts_worker.stream.kafka import Outgoing, open_consumer
+from orts_worker.stream.backlog import open_reader, read_until
+from orts_worker.stream.kafka import Outgoing
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.topic_ids import topic_ids
 
@@ -29,51 +30,14 @@ class Deployment(Struct):
     log_starts: dict[int, int] = {}
 
 
-class Definitions:
-    def __init__(self, consumer: AIOKafkaConsumer, topic: str) -> None:
+class KnownDefinitions:
+    """What the topic held up to the offset `end`, and the records that would change it."""
+
+    def __init__(self, topic: str) -> None:
+        self.topic = topic
         self.declared: dict[str, Declaration] = {}
         self.deployment: Deployment | None = None
         self.end = 0
-        self._consumer = consumer
-        self._partition = TopicPartition(topic, 0)
-        consumer.assign([self._partition])
-
-    async def catch_up(self) -> list[Define]:
-        """Read all that was written before the call, and return the last word on each experiment in it."""
-        consumer, partition = self._consumer, self._partition
-        records = []
-        try:
-            async with asyncio.timeout(_READ_SECONDS):
-                end = (await consumer.end_offsets([partition]))[partition]
-                if end <= self.end:
-                    return []
-                consumer.seek(partition, self.end)
-                consumer.resume(partition)
-                while (position := await consumer.position(partition)) < end:
-                    records += (await consumer.getmany(timeout_ms=100)).get(partition, [])
-        finally:
-            # A waiting fetch would hold up the next question on the same connection.
-            consumer.pause(partition)
-        self.end = position
-        news = {}
-        for record in records:
-            value = record.value and open_versioned(record.value, f"a record of {partition.topic}")
-            if record.key == _DEPLOYMENT_KEY:
-                self.deployment = msgspec.msgpack.decode(value, type=Deployment) if value else None
-                continue
-            key = record.key.decode()
-            declaration = msgspec.msgpack.decode(value, type=Declaration) if value else None
-            news[key] = Define(key, record.offset, declaration)
-            if declaration:
-                self.declared[key] = declaration
-            else:
-                self.declared.pop(key, None)
-        return list(news.values())
-
-    async def topic_ids(self, others: Iterable[str]) -> dict[str, str]:
-        """Of this topic and the others."""
-        async with asyncio.timeout(_READ_SECONDS):
-            return await topic_ids(self._consumer, [self._partition.topic, *others])
 
     def declaring(self, key: str, declaration: Declaration | None) -> Outgoing:
         return self._record(key.encode(), declaration)
@@ -82,12 +46,55 @@ class Definitions:
         return self._record(_DEPLOYMENT_KEY, deployment)
 
     def _record(self, key: bytes, value: Struct | None) -> Outgoing:
-        return Outgoing(
-            self._partition.topic, key, versioned(msgspec.msgpack.encode(value)) if value else None, 0
-        )
+        return Outgoing(self.topic, key, versioned(msgspec.msgpack.encode(value)) if value else None, 0)
+
+
+class Definitions(KnownDefinitions):
+    """With a consumer to keep them current."""
+
+    def __init__(self, consumer: AIOKafkaConsumer, topic: str) -> None:
+        super().__init__(topic)
+        self._consumer = consumer
+        self._partition = TopicPartition(topic, 0)
+        consumer.assign([self._partition])
+
+    async def catch_up(self) -> list[Define]:
+        """Read all that was written before the call, and return the last word on each experiment in it."""
+        consumer, partition = self._consumer, self._partition
+        try:
+            async with asyncio.timeout(_READ_SECONDS):
+                end = (await consumer.end_offsets([partition]))[partition]
+                if end <= self.end:
+                    return []
+                consumer.seek(partition, self.end)
+                consumer.resume(partition)
+                last = {record.key: record async for record in read_until(consumer, {partition: end})}
+        finally:
+            # A waiting fetch would hold up the next question on the same connection.
+            consumer.pause(partition)
+        self.end = max([end, *(record.offset + 1 for record in last.values())])
+        news = []
+        for record in last.values():
+            value = record.value and open_versioned(record.value, f"a record of {partition.topic}")
+            if record.key == _DEPLOYMENT_KEY:
+                self.deployment = msgspec.msgpack.decode(value, type=Deployment) if value else None
+                continue
+            key = record.key.decode()
+            declaration = msgspec.msgpack.decode(value, type=Declaration) if value else None
+            news.append(Define(key, record.offset, declaration))
+            if declaration:
+                self.declared[key] = declaration
+            else:
+                self.declared.pop(key, None)
+        return news
+
+    async def topic_ids(self, others: Iterable[str]) -> dict[str, str]:
+        """Of this topic and the others."""
+        async with asyncio.timeout(_READ_SECONDS):
+            return await topic_ids(self._consumer, [self.topic, *others])
 
 
 @asynccontextmanager
 async def open_definitions(settings: Settings) -> AsyncIterator[Definitions]:
-    async with open_consumer(settings, auto_offset_reset="earliest", fetch_max_wait_ms=20) as consumer:
+    async with open_reader(settings) as consumer:
         yield Definitions(consumer, settings.definitions_topic)

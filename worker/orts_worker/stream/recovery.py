@@ -14,9 +14,10 @@ from orts_worker.engine.checkpoints import SEAL, Checkpointer, read_seal
 from orts_worker.engine.records import Declaration, Record, Reposition, decode_record
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.times import MILLISECOND, SECOND
+from orts_worker.stream.backlog import open_reader, read_until
 from orts_worker.stream.bookmarks import commit, committed_offsets
 from orts_worker.stream.control import Control
-from orts_worker.stream.definitions import Definitions, Deployment
+from orts_worker.stream.definitions import Deployment
 from orts_worker.stream.kafka import open_consumer
 from orts_worker.stream.preconditions import definitions_id_key, recreated_topics
 from orts_worker.stream.store import ALIVE_SECONDS
@@ -27,13 +28,13 @@ Offsets = Mapping[TopicPartition, int]
 class Recovery:
     """`findings` says what is wrong and what going on will cost. Nothing changes before `carry_out`."""
 
-    def __init__(self, control: Control, definitions: Definitions) -> None:
+    def __init__(self, control: Control) -> None:
         self.findings: list[str] = []
         self._control = control
         self._settings = control.settings
-        self._definitions = definitions
+        self._definitions = control.definitions
         self._steps: list[Callable[[], Awaitable[object]]] = []
-        self._log_starts = dict(definitions.deployment.log_starts) if definitions.deployment else {}
+        self._log_starts = dict(control.deployment.log_starts) if control.deployment else {}
         # How far each shard will have read the event topics when it goes on.
         self._clocks: list[Clock] = []
         self._declared: dict[str, Declaration] = {}
@@ -42,7 +43,7 @@ class Recovery:
     async def examine(self) -> None:
         control, settings, deployment = self._control, self._settings, self._definitions.deployment
         self._sources = await control.event_topics()
-        self._ids = await self._definitions.topic_ids([settings.log_topic, *self._sources])
+        self._ids = await control.topic_ids(self._sources)
         recreated = await recreated_topics(settings, control.redis, deployment, self._ids)
         log_partitions = control.partitions[settings.log_topic]
         if log_partitions < len(control.stores):
@@ -120,15 +121,14 @@ class Recovery:
 
     async def _folds_to_the_end(self, shard: int, trial: Checkpointer, log_end: int) -> bool:
         partition = TopicPartition(self._settings.log_topic, shard)
-        async with open_consumer(self._settings, fetch_max_wait_ms=20) as consumer:
+        async with open_reader(self._settings, auto_offset_reset="none") as consumer:
             consumer.assign([partition])
             consumer.seek(partition, trial.offset)
-            while await consumer.position(partition) < log_end:
-                for record in (await consumer.getmany(timeout_ms=100)).get(partition, []):
-                    try:
-                        trial.shard.fold(decode_record(record.value), record.timestamp * MILLISECOND)
-                    except Gap:
-                        return False
+            try:
+                async for record in read_until(consumer, {partition: log_end}):
+                    trial.shard.fold(decode_record(record.value), record.timestamp * MILLISECOND)
+            except Gap:
+                return False
         self._clocks.append(trial.shard.head.clock)
         return True
 
@@ -198,9 +198,7 @@ class Recovery:
 
 
 async def plan_recovery(control: Control) -> Recovery:
-    if control.definitions is None:
-        raise Failure("the deployment's topics are missing")
-    recovery = Recovery(control, control.definitions)
+    recovery = Recovery(control)
     await recovery.examine()
     # A worker that crashed still shows as alive for a while.
     deadline = time.monotonic() + ALIVE_SECONDS + 1

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.offline.findings import Findings, listed
+from orts_worker.messages.phrases import listed
+from orts_worker.offline.findings import Findings
+from orts_worker.offline.periods import ORIGIN, Clock
 from orts_worker.offline.reading.chunks import COUNTS, NUMBERS, ChunkReader, Names
 from orts_worker.offline.reading.headers import candidates, plain
-from orts_worker.offline.reading.moments import ORIGIN, Clock, read_times
+from orts_worker.offline.reading.moments import read_times
 from orts_worker.offline.reading.numbers import read_numbers
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.reading.tables import Table
@@ -46,7 +48,7 @@ def read_sheet(
     for role in NUMBERS:
         if sheet.has(role):
             _finish_numbers(sheet, role, findings)
-    finish_times(sheet, options, findings)
+    _finish_times(sheet, options, findings)
     return sheet
 
 
@@ -92,7 +94,7 @@ def _finish_numbers(sheet: Sheet, role: str, findings: Findings) -> None:
     _replace(sheet, role, numbers, (~numbers.is_finite()).fill_null(False), cells, fault, findings)
 
 
-def finish_times(sheet: Sheet, options: ReadOptions, findings: Findings) -> None:
+def _finish_times(sheet: Sheet, options: ReadOptions, findings: Findings) -> None:
     rows = sheet.rows
     quick = len(rows) - rows["time"].null_count() if "time" in rows else 0
     if "time_text" in rows:
