@@ -23,15 +23,15 @@ _REJECTED_BYTES = 2_000
 
 
 class Reading:
-    """`fetched` maps each partition's number, in order, to its records."""
+    """`fetched` maps the topic's partitions, in order, to its records."""
 
     def __init__(
-        self, topic: str, fetched: Mapping[int, Columns], decoder: Decoder, router: Router, now: int
+        self, topic: str, fetched: Mapping[Source, Columns], decoder: Decoder, router: Router, now: int
     ) -> None:
         self._topic = topic
         self._router = router
         self._now = now
-        self._partitions = list(fetched)
+        self._sources = list(fetched)
         sizes = [len(columns.values) for columns in fetched.values()]
         self._starts = np.cumsum([0, *sizes])
         self._values = list(chain.from_iterable(columns.values for columns in fetched.values()))
@@ -39,19 +39,18 @@ class Reading:
             [np.array(columns.timestamps, np.int64) for columns in fetched.values()]
         )
         offsets = [np.arange(run.start, run.stop) for columns in fetched.values() for run in columns.offsets]
-        self._places = np.repeat(np.array(self._partitions) << OFFSET_BITS, sizes) | np.concatenate(offsets)
+        partitions = [source.partition.partition << OFFSET_BITS for source in fetched]
+        self._places = np.repeat(partitions, sizes) | np.concatenate(offsets)
         headers = list(chain.from_iterable(columns.headers for columns in fetched.values()))
         self._events = decoder.decode(self._values, self._stamps, now, headers, router.goals)
 
-    def route(
-        self, sources: Mapping[int, Source], outcomes: Counter[str]
-    ) -> tuple[dict[int, Load], list[bytes]]:
+    def route(self, outcomes: Counter[str]) -> tuple[dict[int, Load], list[bytes]]:
         """Return the loads and the messages for the rejected topic, and tell the sources how far they are."""
         events = self._events
         routed = self._router.route(self._topic, events.placed(self._places.take))
         misfits = self._places.searchsorted([place for place, _ in routed.rejections]).tolist()
         causes = dict(events.rejections) | dict(zip(misfits, (c for _, c in routed.rejections), strict=True))
-        usable = self._report_times(events, list(causes), sources)
+        usable = self._report_times(events, list(causes))
         usable += sum(counts.row not in causes for counts in events.counts)
         outcomes["rejected"] += len(causes)
         outcomes["undeclared"] += routed.undeclared
@@ -59,15 +58,15 @@ class Reading:
         outcomes["other"] += len(self._values) - usable - len(causes)
         return routed.loads, [self._rejected(row, causes[row]) for row in sorted(causes)]
 
-    def _report_times(self, events: Events, rejected: list[int], sources: Mapping[int, Source]) -> int:
+    def _report_times(self, events: Events, rejected: list[int]) -> int:
         times: Column = np.zeros(len(self._values), np.int64)
         for kind in (events.links, events.conversions, events.exposures):
             times[kind["row"]] = kind["time"]
         times[rejected] = 0
         stamps = np.where(self._stamps < 0, self._now, self._stamps * MILLISECOND)
-        for partition, start, end in zip(self._partitions, self._starts, self._starts[1:], strict=False):
+        for source, start, end in zip(self._sources, self._starts, self._starts[1:], strict=False):
             timed = times[start:end].nonzero()[0] + start
-            sources[partition].observe(times[timed], stamps[timed], self._now)
+            source.observe(times[timed], stamps[timed], self._now)
         return int(np.count_nonzero(times))
 
     def _rejected(self, row: int, cause: str) -> bytes:

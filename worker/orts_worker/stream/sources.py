@@ -13,7 +13,7 @@ from orts_worker.messages.times import MILLISECOND
 _BEHIND = 5_000
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     partition: TopicPartition
     # All before `reported` is in the shard log, and all before `position` has been fetched.
