@@ -99,9 +99,11 @@ class Ingest:
                 earlier, latest = latest, await self._forward(member, forwarder, fetched)
                 await self._bookmarks.save(member.consumer)
             # Staying one round ahead keeps the log short, so no command waits behind a backlog.
-            await self._shards.folded(earlier.offsets)
+            await self._shards.handled(earlier.offsets)
             if live and fetched:
                 await asyncio.sleep(began + self._pace.round_seconds(latest.marks) - time.monotonic())
+                # Allocations that are on their way out go before the next round's decoding.
+                await self._shards.handled(latest.offsets)
 
     async def _begin(self, member: Member, forwarder: Forwarder) -> None:
         """Start a new assignment, unless there has never been an experiment to count for."""

@@ -57,6 +57,7 @@ class Shards:
         self._published = published
         self._vitals = vitals
         self._sender = Sender(self._settings)
+        self._handled: dict[int, int] = {}
         self._progress = asyncio.Condition()
         self._fenced_out = False
         self._upkeep_at = 0.0
@@ -90,15 +91,16 @@ class Shards:
             attending.append(asyncio.ensure_future(self._attend(owners, owner, upkeep, delivery.last)))
             # This shard's checkpoint gets under way while the next is folded, and heartbeats get through.
             await asyncio.sleep(0)
-        await self._announce_progress()
         await asyncio.gather(*attending)
+        self._handled = {number: owner.offset for number, owner in owners.items()}
+        await self._announce_progress()
         self._vitals.moved("shards")
 
-    async def folded(self, offsets: Mapping[int, int]) -> None:
-        """Wait until this worker's shards have folded the log up to and including these offsets."""
+    async def handled(self, offsets: Mapping[int, int]) -> None:
+        """Wait until this worker's shards have folded the records at these offsets, and acted on them."""
         async with self._progress:
             await self._progress.wait_for(
-                lambda: all(owner.offset > offsets.get(shard, -1) for shard, owner in self.owners.items())
+                lambda: all(self._handled.get(shard, 0) > offsets.get(shard, -1) for shard in self.owners)
             )
 
     async def _session(self) -> None:
