@@ -19,9 +19,9 @@ from orts_worker.engine.runner import Runner
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import CONVERSION, EXPOSURE, Events
 from orts_worker.messages.times import DAY, HOUR, MINUTE
-from orts_worker.stream.redis_client import open_redis
+from orts_worker.stream.clients.redis_client import open_redis
+from orts_worker.stream.deployment.store import Store
 from orts_worker.stream.settings import Settings
-from orts_worker.stream.store import Store
 from tests.servers import LocalRedis
 
 START = 20_000 * DAY

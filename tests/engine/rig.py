@@ -10,8 +10,8 @@ import numpy as np
 from orts_worker.batching.clock import Mark, Patience
 from orts_worker.engine.checkpoints import Checkpointer
 from orts_worker.engine.exports import Export, dump_export, load_export
-from orts_worker.engine.pieces import encode_in_pieces
-from orts_worker.engine.records import (
+from orts_worker.engine.log.pieces import encode_in_pieces
+from orts_worker.engine.log.records import (
     OFFSET_BITS,
     Chunk,
     Command,

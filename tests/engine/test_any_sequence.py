@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from orts_worker.batching import runs
-from orts_worker.engine import experiment, journal, orders
+from orts_worker.engine import experiment
+from orts_worker.engine.learning import journal
+from orts_worker.engine.log import orders
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.times import to_datetime
 from tests.engine.rig import Rig, assert_valid

@@ -3,8 +3,8 @@
 import pytest
 
 from orts_worker.batching.clock import Mark, Patience
-from orts_worker.engine.orders import Reset
-from orts_worker.engine.records import Chunk, Command, Declaration, Define, Reposition
+from orts_worker.engine.log.orders import Reset
+from orts_worker.engine.log.records import Chunk, Command, Declaration, Define, Reposition
 from orts_worker.engine.shard import Shard
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.times import DAY, MINUTE, SECOND

@@ -12,10 +12,10 @@ from aiokafka import TopicPartition
 from orts_worker.bandit import OddsRatioTS
 from orts_worker.engine.checkpoints import SEAL, Checkpointer
 from orts_worker.engine.exports import load_export
-from orts_worker.engine.formats import FORMAT
-from orts_worker.engine.records import decode_record
+from orts_worker.engine.log.records import decode_record
+from orts_worker.engine.log.versions import FORMAT
 from orts_worker.messages.errors import Failure, InvalidInput
-from orts_worker.stream.definitions import Definitions
+from orts_worker.stream.deployment.definitions import Definitions
 from tests.engine.rig import Rig
 from tests.plain import HOUR, T0, conversion, counts, exposure
 

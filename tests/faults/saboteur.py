@@ -13,8 +13,8 @@ from aiokafka.errors import NotEnoughReplicasError
 
 from orts_worker.cli.main import main
 from orts_worker.stream import vitals
-from orts_worker.stream.kafka import Sender
-from orts_worker.stream.store import Store
+from orts_worker.stream.clients.kafka import Sender
+from orts_worker.stream.deployment.store import Store
 
 DIED = 77
 WORKER_STEPS = ["shard-log", "rejected", "commit", "checkpoint", "batches", "allocations", "clear"]

@@ -7,7 +7,7 @@ import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions
 
-from orts_worker.engine.records import Chunk, decode_record
+from orts_worker.engine.log.records import Chunk, decode_record
 from tests.plain import HOUR, MINUTE, T0, conversion, exposure, plain_join, untidy_stream
 from tests.servers import wait_for
 

@@ -1,8 +1,8 @@
 import pytest
 import yaml
 
+from orts_worker.stream.clients.topics import wanted_topics
 from orts_worker.stream.settings import Settings
-from orts_worker.stream.topics import wanted_topics
 from tests.security.secure_kafka import SecureKafka
 from tests.security.support import (
     KAFKA_ACLS,

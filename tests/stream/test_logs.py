@@ -13,7 +13,7 @@ PRELUDE = """
 import logging
 from orts_worker.stream.logs import configure_worker_logs
 configure_worker_logs()
-ours, kafka = logging.getLogger("orts_worker.stream.shards"), logging.getLogger("aiokafka.conn")
+ours, kafka = logging.getLogger("orts_worker.stream.folding.shards"), logging.getLogger("aiokafka.conn")
 """
 
 

@@ -8,10 +8,10 @@ from unittest.mock import patch
 
 import msgspec
 
-from orts_worker.engine import orders, pieces
-from orts_worker.engine.formats import FORMAT
-from orts_worker.engine.records import Reposition, Sync
-from orts_worker.stream.definitions import Deployment, KnownDefinitions
+from orts_worker.engine.log import orders, pieces
+from orts_worker.engine.log.records import Reposition, Sync
+from orts_worker.engine.log.versions import FORMAT
+from orts_worker.stream.deployment.definitions import Deployment, KnownDefinitions
 from tests.engine.rig import Rig, visitors
 from tests.plain import HOUR, T0, conversion, counts, exposure, link
 

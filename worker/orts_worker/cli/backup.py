@@ -12,7 +12,7 @@ from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell_no_wo
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
-    from orts_worker.stream.control import Control
+    from orts_worker.stream.deployment.control import Control
 
 
 @with_settings
@@ -25,7 +25,7 @@ def export(
 
     Example: orts-worker export checkout-button > checkout-button.orts
     """
-    from orts_worker.stream.transfer import export_experiment
+    from orts_worker.stream.deployment.transfer import export_experiment
 
     write = writer(output, "the export")
     write(in_deployment(settings, partial(export_experiment, key=key)))
@@ -42,7 +42,7 @@ def import_(
     Example: orts-worker import checkout-button.orts
     """
     from orts_worker.engine.exports import load_export
-    from orts_worker.stream.transfer import import_experiment
+    from orts_worker.stream.deployment.transfer import import_experiment
 
     exported = load_export(file.read_bytes(), str(file))
     key = exported.experiment

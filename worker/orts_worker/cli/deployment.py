@@ -10,7 +10,7 @@ from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell, tell
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
-    from orts_worker.stream.control import Control
+    from orts_worker.stream.deployment.control import Control
 
 
 @with_worker_settings
@@ -37,7 +37,7 @@ def apply(
     Example: orts-worker apply experiments.yaml --dry-run
     """
     from orts_worker.messages.experiments_file import load_experiments
-    from orts_worker.stream.declaring import changed, declare, plan
+    from orts_worker.stream.deployment.declaring import changed, declare, plan
 
     definitions = load_experiments(file)
 
@@ -89,7 +89,7 @@ def remove(settings: Settings, key: Key, yes: Yes = False) -> None:
 
     Example: orts-worker remove checkout-button
     """
-    from orts_worker.stream.declaring import declare
+    from orts_worker.stream.deployment.declaring import declare
 
     async def work(control: "Control") -> None:
         control.declaration(key)

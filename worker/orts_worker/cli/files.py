@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
     from orts_worker.offline.findings import Findings
-    from orts_worker.stream.control import Control
+    from orts_worker.stream.deployment.control import Control
 
 _PAGE = "the report", ".html", ".htm"
 

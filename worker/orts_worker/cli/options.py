@@ -93,7 +93,7 @@ def _with_flags(command: Command, table: _Table) -> Command:
         try:
             command(settings=settings, **arguments)
         except Exception as error:
-            from orts_worker.stream.rights import refusal_in
+            from orts_worker.stream.clients.rights import refusal_in
 
             if refusal := refusal_in(error, settings):
                 raise refusal from None

@@ -13,8 +13,8 @@ def recover(settings: Settings, yes: Yes = False) -> None:
     """
     import asyncio
 
-    from orts_worker.stream.control import open_control
-    from orts_worker.stream.recovery import plan_recovery
+    from orts_worker.stream.deployment.control import open_control
+    from orts_worker.stream.deployment.recovery import plan_recovery
 
     async def work() -> None:
         async with open_control(settings, create=True, check=False) as control:

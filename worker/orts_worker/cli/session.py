@@ -11,7 +11,7 @@ from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
-    from orts_worker.stream.control import Control
+    from orts_worker.stream.deployment.control import Control
 
 _T = TypeVar("_T")
 
@@ -24,7 +24,7 @@ def in_deployment(
 ) -> _T:
     import asyncio
 
-    from orts_worker.stream.control import NO_OWNER_SECONDS, open_control
+    from orts_worker.stream.deployment.control import NO_OWNER_SECONDS, open_control
 
     async def connected() -> _T:
         async with open_control(settings, create=create) as control:

@@ -25,11 +25,11 @@ from orts_worker.client.newest import NewestAllocations
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.outputs import Allocation
 from orts_worker.stream import wall
-from orts_worker.stream.control import Control
-from orts_worker.stream.declaring import changed, declare, plan
-from orts_worker.stream.kafka import Outgoing
+from orts_worker.stream.clients.kafka import Outgoing
+from orts_worker.stream.clients.topics import wanted_topics
+from orts_worker.stream.deployment.control import Control
+from orts_worker.stream.deployment.declaring import changed, declare, plan
 from orts_worker.stream.settings import Settings
-from orts_worker.stream.topics import wanted_topics
 
 # The embedded broker hands out one record batch a fetch, so smaller sends would leave the worker behind.
 _TICK_SECONDS = 0.25

@@ -6,12 +6,12 @@ from typer import Option
 
 from orts_worker.cli.options import with_settings
 from orts_worker.cli.session import Key, Yes, confirm, in_deployment, tell
-from orts_worker.engine import orders
+from orts_worker.engine.log import orders
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
-    from orts_worker.stream.control import Control
+    from orts_worker.stream.deployment.control import Control
 
 Arm = Annotated[str, Option("--arm", metavar="ARM", help="The arm.", show_default=False)]
 OneArm = Annotated[str | None, Option("--arm", metavar="ARM", help="This arm alone.")]

@@ -13,10 +13,10 @@ from orts_worker.batching.join import Join
 from orts_worker.batching.links import Links
 from orts_worker.batching.parts import Parts, Stored, under, within
 from orts_worker.batching.schedule import NEVER
-from orts_worker.engine.batch import Batch, Served, to_counts, to_tally
 from orts_worker.engine.counted import Counted
-from orts_worker.engine.journal import EXCLUDED, Forget, Journal, Learn, Redefine, SetLive
-from orts_worker.engine.records import Declaration
+from orts_worker.engine.learning.batch import Batch, Served, to_counts, to_tally
+from orts_worker.engine.learning.journal import EXCLUDED, Forget, Journal, Learn, Redefine, SetLive
+from orts_worker.engine.log.records import Declaration
 from orts_worker.engine.served import Timeline
 from orts_worker.engine.steering import Steering
 from orts_worker.messages.changes import describe_changes

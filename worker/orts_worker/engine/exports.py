@@ -6,8 +6,8 @@ import zlib
 import msgspec
 from msgspec import Struct
 
-from orts_worker.engine.formats import open_versioned, versioned
-from orts_worker.engine.records import Command, Declaration, Import
+from orts_worker.engine.log.records import Command, Declaration, Import
+from orts_worker.engine.log.versions import open_versioned, versioned
 from orts_worker.engine.shard import Shard
 from orts_worker.messages.errors import Failure, InvalidInput
 

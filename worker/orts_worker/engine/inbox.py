@@ -10,7 +10,7 @@ from orts_worker.batching.clock import Clock
 from orts_worker.batching.conversions import EVERY_EXPERIMENT
 from orts_worker.batching.join import Join
 from orts_worker.batching.table import Column, Table
-from orts_worker.engine.records import OFFSET_BITS, Chunk
+from orts_worker.engine.log.records import OFFSET_BITS, Chunk
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Counts, Rows, hash_ids
 
 _OFFSET_MASK = (1 << OFFSET_BITS) - 1

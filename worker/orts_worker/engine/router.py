@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from orts_worker.engine.records import Declaration, Load, shard_of
+from orts_worker.engine.log.records import Declaration, Load, shard_of
 from orts_worker.messages.events import Counts, Events, Rejection, Rows
 
 Label = tuple[str, str]

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from orts_worker.batching.clock import Mark, Patience
-from orts_worker.engine.orders import Close
-from orts_worker.engine.records import Action, Chunk, Command, Declaration, Define, Load
+from orts_worker.engine.log.orders import Close
+from orts_worker.engine.log.records import Action, Chunk, Command, Declaration, Define, Load
 from orts_worker.engine.router import Router
 from orts_worker.engine.shard import Shard
 from orts_worker.messages.definitions import Definition

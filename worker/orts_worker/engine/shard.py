@@ -11,8 +11,8 @@ from orts_worker.engine.agenda import Agenda
 from orts_worker.engine.commands import carry_out, follow_advice
 from orts_worker.engine.experiment import Experiment, State
 from orts_worker.engine.inbox import source_of
-from orts_worker.engine.pieces import Assembly
-from orts_worker.engine.records import Chunk, Command, Define, Import, Piece, Record, Reposition, Sync
+from orts_worker.engine.log.pieces import Assembly
+from orts_worker.engine.log.records import Chunk, Command, Define, Import, Piece, Record, Reposition, Sync
 from orts_worker.engine.roster import Roster
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import Counts

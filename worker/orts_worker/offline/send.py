@@ -22,9 +22,9 @@ from orts_worker.offline.findings import Findings
 from orts_worker.offline.inference import declared_among
 from orts_worker.offline.recording import Recording
 from orts_worker.stream import wall
-from orts_worker.stream.bulk_send import open_bulk_sender
-from orts_worker.stream.control import Control
-from orts_worker.stream.kafka import Outgoing
+from orts_worker.stream.clients.bulk_send import open_bulk_sender
+from orts_worker.stream.clients.kafka import Outgoing
+from orts_worker.stream.deployment.control import Control
 
 _ROUND = 10_000
 

@@ -12,14 +12,14 @@ import faust.app
 import uvloop
 
 from orts_worker.client.compacted import follow_compacted
-from orts_worker.stream.control import open_control
+from orts_worker.stream.deployment.control import open_control
+from orts_worker.stream.deployment.preconditions import check_eviction
+from orts_worker.stream.folding.published import Published
+from orts_worker.stream.folding.shards import Delivery, Shards
 from orts_worker.stream.http import serve_http
-from orts_worker.stream.ingest import Ingest
+from orts_worker.stream.ingest.rounds import Ingest
 from orts_worker.stream.metrics.scrape import Metrics
-from orts_worker.stream.preconditions import check_eviction
-from orts_worker.stream.published import Published
 from orts_worker.stream.settings import Settings
-from orts_worker.stream.shards import Delivery, Shards
 from orts_worker.stream.vitals import Vitals
 
 _SHUTDOWN_SECONDS = 3.0

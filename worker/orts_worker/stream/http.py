@@ -11,8 +11,8 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.flags import flagd_flags, growthbook_features
 from orts_worker.messages.outputs import Allocation
+from orts_worker.stream.folding.published import Published
 from orts_worker.stream.metrics.scrape import Metrics
-from orts_worker.stream.published import Published
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.vitals import Vitals
 

@@ -99,7 +99,7 @@ class Settings(Access):
     def kafka_options(self) -> dict[str, Any]:
         """What every Kafka client is made with."""
         # Imported here, to keep --help quick.
-        from orts_worker.stream.security import security_options
+        from orts_worker.stream.clients.security import security_options
 
         where = {"bootstrap_servers": list(self.kafka_brokers), "client_id": f"{self.name}-worker"}
         return where | security_options(self)

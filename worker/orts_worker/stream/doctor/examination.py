@@ -9,12 +9,12 @@ from orts_worker.messages.formats import RegistryUnavailable, decoders_for
 from orts_worker.messages.outputs import Allocation
 from orts_worker.messages.times import HOUR
 from orts_worker.stream import wall
-from orts_worker.stream.control import Control, open_control
+from orts_worker.stream.clients.kafka import open_consumer
+from orts_worker.stream.deployment.control import Control, open_control
 from orts_worker.stream.doctor.findings import Finding, about, moment
 from orts_worker.stream.doctor.progress import Strangers, explain
 from orts_worker.stream.doctor.sample import Sample, latest_records
 from orts_worker.stream.doctor.servers import examine_kafka, examine_redis
-from orts_worker.stream.kafka import open_consumer
 from orts_worker.stream.settings import Settings
 
 # A checkpoint may be some seconds old, which on a busy site is many records.

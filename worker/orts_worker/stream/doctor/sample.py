@@ -11,13 +11,13 @@ from aiokafka import TopicPartition
 
 from orts_worker.batching.progress import Progress
 from orts_worker.batching.table import Column
-from orts_worker.engine.records import Declaration
+from orts_worker.engine.log.records import Declaration
 from orts_worker.engine.router import Router
 from orts_worker.messages.events import Events
 from orts_worker.messages.formats import Decoder
 from orts_worker.messages.times import MILLISECOND, MINUTE, format_duration
 from orts_worker.stream import wall
-from orts_worker.stream.backlog import open_reader, read_until
+from orts_worker.stream.clients.backlog import open_reader, read_until
 from orts_worker.stream.doctor.findings import Finding, about
 from orts_worker.stream.settings import Settings
 

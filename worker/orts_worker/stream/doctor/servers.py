@@ -8,10 +8,10 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
-from orts_worker.stream import topics
+from orts_worker.stream.clients import topics
+from orts_worker.stream.clients.redis_client import open_redis
+from orts_worker.stream.deployment.preconditions import check_eviction
 from orts_worker.stream.doctor.findings import Finding
-from orts_worker.stream.preconditions import check_eviction
-from orts_worker.stream.redis_client import open_redis
 from orts_worker.stream.settings import Settings
 
 _NEARLY_FULL = 0.8

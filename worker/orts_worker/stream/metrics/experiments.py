@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from orts_worker.bandit import SkipReason
 from orts_worker.batching.clock import Clock
 from orts_worker.engine.experiment import FITTED, Experiment
-from orts_worker.engine.journal import EXCLUDED
+from orts_worker.engine.learning.journal import EXCLUDED
 from orts_worker.messages.outputs import Allocation, ArmFigures
 from orts_worker.messages.times import SECOND, parse_duration
 from orts_worker.stream.metrics import catalogue as m

@@ -11,12 +11,12 @@ from orts_worker.batching.clock import Clock
 from orts_worker.messages.outputs import Allocation
 from orts_worker.messages.times import SECOND
 from orts_worker.stream import wall
-from orts_worker.stream.ingest import Ingest
+from orts_worker.stream.folding.owner import Owner
+from orts_worker.stream.folding.shards import Shards
+from orts_worker.stream.ingest.rounds import Ingest
 from orts_worker.stream.metrics import catalogue as m
 from orts_worker.stream.metrics.experiments import add_allocation, add_counters
 from orts_worker.stream.metrics.lines import Lines, label
-from orts_worker.stream.owner import Owner
-from orts_worker.stream.shards import Shards
 from orts_worker.stream.vitals import Vitals
 
 # The longest that a scrape keeps the event loop to itself.

@@ -1,0 +1,1 @@
+"""The statistics of one experiment, from batches to shares and figures."""

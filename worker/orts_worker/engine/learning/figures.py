@@ -1,0 +1,120 @@
+"""The statistical figures of an allocation message, from closed batches alone."""
+
+import math
+
+from orts_worker.bandit import Policy, Ranking
+from orts_worker.bandit.checks.effects import Effects
+from orts_worker.bandit.checks.lift import adjust
+from orts_worker.bandit.checks.movement import Series, implied_decay, level_contrast_ratio
+from orts_worker.engine.learning.findings import Findings
+from orts_worker.engine.learning.policies import scale_of
+from orts_worker.messages.definitions import Definition
+from orts_worker.messages.outputs import ArmFigures, Batches, Drift, Interval
+from orts_worker.messages.times import parse_duration, to_datetime
+
+_ROUND_NAMES = (
+    "15s",
+    "1m",
+    "5m",
+    "15m",
+    "30m",
+    "1h",
+    "3h",
+    "6h",
+    "12h",
+    "1d",
+    "2d",
+    "3d",
+    "7d",
+    "14d",
+    "28d",
+)
+_ROUND_LENGTHS = {name: parse_duration(name) for name in _ROUND_NAMES}
+_TOLERABLE_WASTE = 0.1
+
+
+def batch_figures(findings: Findings) -> Batches:
+    return Batches(
+        fitted=findings.progress.batches,
+        skipped=sum(findings.skipped.values()),
+        last=None if findings.last is None else to_datetime(findings.last),
+        skipped_by_reason=dict(findings.skipped),
+    )
+
+
+def drift_figures(findings: Findings, policy: Policy) -> Drift:
+    levels = findings.levels.series()
+    movement = None if levels.thin() else levels.movement()
+    return Drift(
+        verdict=findings.drift.verdict,
+        level=findings.level,
+        level_excess_sd=movement.excess_sd if movement else None,
+        inferred_sd=policy.inferred_drift,
+    )
+
+
+def suggested_batch(findings: Findings, definition: Definition, ranking: Ranking) -> str | None:
+    """The shortest round length that would waste next to nothing, if much is being wasted."""
+    if (findings.waste.fraction or 0.0) <= _TOLERABLE_WASTE:
+        return None
+    largest_share = max((chance for chance in ranking.p_best.values() if chance), default=0.5)
+    largest_share = min(largest_share, 1 - definition.least_share * (len(ranking.p_best) - 1))
+    needed = findings.waste.length_needed(definition.batch_us, largest_share)
+    longer = [name for name, length in _ROUND_LENGTHS.items() if length > definition.batch_us]
+    if needed is None or not longer:
+        return None
+    return next((name for name in longer if _ROUND_LENGTHS[name] >= needed), longer[-1])
+
+
+def arm_figures(
+    findings: Findings,
+    definition: Definition,
+    policy: Policy,
+    yardstick: Policy,
+    effects: Effects,
+    ranking: Ranking,
+) -> dict[str, ArmFigures]:
+    reference = definition.arms[0]
+    arms = {
+        arm: ArmFigures(p_best=ranking.p_best.get(arm), expected_loss=ranking.expected_loss.get(arm))
+        for arm in (*definition.arms, *findings.totals)
+    }
+    for arm, total in findings.totals.items():
+        arms[arm].exposures, arms[arm].conversions = total[:2]
+    contrasts = policy.contrasts(reference)
+    for arm in contrasts.keys() & arms.keys():
+        arms[arm].contrast, arms[arm].contrast_sd = contrasts[arm]
+
+    linked = contrasts if yardstick is policy else yardstick.contrasts(reference)
+    comparable = {reference, *linked} if linked else set(yardstick.compared(list(arms)) or [reference])
+    totals = {arm: total for arm, total in findings.totals.items() if arm in comparable}
+    for arm, (rate, lift) in adjust(totals, reference, effects, scale_of(definition)).items():
+        arms[arm].adjusted_rate = rate
+        arms[arm].lift = Interval(*lift) if lift else None
+
+    if reference in findings.cells:
+        levels = findings.cells[reference].series()
+        for arm, history in findings.cells.items():
+            if arm != reference:
+                posterior_sd = linked[arm][1] if arm in linked else None
+                _add_movement(arms[arm], *history.series().beside(levels), findings.last, posterior_sd)
+    return arms
+
+
+def _add_movement(
+    figures: ArmFigures, cells: Series, levels: Series, last: int | None, posterior_sd: float | None
+) -> None:
+    contrasts = cells.minus(levels)
+    if len(contrasts.times) and last is not None and contrasts.times[-1] == float(last):
+        estimate, variance = float(contrasts.estimates[-1]), float(contrasts.variances[-1])
+        if math.isfinite(estimate):
+            figures.batch_contrast, figures.batch_contrast_sd = estimate, math.sqrt(variance)
+    if levels.thin() or not (level := levels.movement()):
+        return
+    figures.level_excess_sd = level.excess_sd
+    if cells.thin() or not (contrast := contrasts.movement()):
+        return
+    figures.contrast_excess_sd = contrast.excess_sd
+    figures.level_contrast_ratio = level_contrast_ratio(level, contrast)
+    figures.autocorrelation = contrast.autocorrelation
+    figures.implied_decay = None if posterior_sd is None else implied_decay(contrast, posterior_sd)

@@ -1,0 +1,1 @@
+"""What a shard is told: the records of its log."""

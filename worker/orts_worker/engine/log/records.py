@@ -1,0 +1,132 @@
+"""The records of the shard log: everything that can change a shard."""
+
+import msgspec
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest
+
+from orts_worker.batching.clock import Mark, Patience
+from orts_worker.engine.log.orders import Order
+from orts_worker.engine.log.versions import decode_versioned, versioned
+from orts_worker.messages.definitions import FIXED_FIELDS, Definition
+from orts_worker.messages.events import Counts
+from orts_worker.messages.times import DAY
+
+# In a chunk, an event's `row` is its partition above these bits and its offset in them.
+OFFSET_BITS = 47
+# Ingest accepts a removed arm for this much longer than a shard needs it, to allow for a backlog.
+_RETIRED_MARGIN = 7 * DAY
+
+
+class Declaration(Struct, frozen=True):
+    """An experiment as `apply` last left it."""
+
+    definition: Definition
+    # When it was first declared. An experiment that is removed and declared again is another one.
+    born: int
+    # Removed arms whose stragglers still count, with the time of removal.
+    retired: dict[str, int] = {}
+    # The aliases that those arms had.
+    retired_aliases: dict[str, str] = {}
+
+    def continues(self, earlier: "Declaration") -> bool:
+        """Whether what was learnt under `earlier` still means the same. After half an import it may not."""
+        old, new = earlier.definition, self.definition
+        return self.born == earlier.born and all(getattr(old, f) == getattr(new, f) for f in FIXED_FIELDS)
+
+    def changed_to(self, new: Definition, now: int) -> "Declaration":
+        old, declared = self.definition, set(new.arms)
+        needed_since = now - 2 * old.open_us - _RETIRED_MARGIN
+        removed = self.retired | dict.fromkeys(old.arms, now)
+        retired = {arm: time for arm, time in removed.items() if arm not in declared and time > needed_since}
+        aliases = {
+            alias: arm for alias, arm in (self.retired_aliases | old.aliases).items() if arm in retired
+        }
+        return Declaration(new, self.born, retired, aliases)
+
+
+class Define(Struct, tag=True):
+    """`revision` is the offset in the definitions topic. With no declaration, the experiment is removed."""
+
+    experiment: str
+    revision: int
+    declaration: Declaration | None
+
+
+class Load(Struct, array_like=True):
+    """One topic's events for one shard. The bytes are the arrays of `Events`."""
+
+    topic: str
+    exposures: bytes = b""
+    exposure_labels: list[tuple[str, str]] = []
+    conversions: bytes = b""
+    conversion_labels: list[tuple[str, str]] = []
+    links: bytes = b""
+    counts: list[Counts] = []
+
+
+class Chunk(Struct, tag=True):
+    """What one worker's ingest read since its last chunk, at `time` by its own clock."""
+
+    time: int
+    patience: Patience
+    partitions: dict[str, int]
+    marks: list[Mark]
+    loads: list[Load] = []
+
+
+class Import(Struct, tag=True):
+    revision: int
+    born: int
+    parts: dict[str, bytes]
+
+
+class Sync(Struct, tag=True):
+    """Changes nothing. Its reply says that all before it is stored and published."""
+
+
+Action = Order | Import | Sync
+
+
+class Command(Struct, tag=True):
+    """It waits until the shard has seen each (topic, partition) of `after` up to that offset."""
+
+    id: str
+    experiment: str
+    action: Action
+    after: list[tuple[str, int, int]] = []
+    # When it entered the log, which the shard notes. Behind a backlog that is long before it is obeyed.
+    called: int = 0
+
+
+class Reposition(Struct, tag=True):
+    """An operator has accepted a break in an event topic: these partitions go on from these offsets."""
+
+    topic: str
+    offsets: dict[int, int]
+
+
+class Piece(Struct, tag=True):
+    """A share of a record that is too large for Kafka. The record takes effect when all have come."""
+
+    whole: str
+    index: int
+    count: int
+    data: bytes
+
+
+Record = Define | Chunk | Command | Reposition | Piece
+
+_DECODER = msgspec.msgpack.Decoder(Record)
+
+
+def shard_of(experiment: str, shards: int) -> int:
+    return xxh3_64_intdigest(experiment.encode()) % shards
+
+
+def encode_record(record: Record) -> bytes:
+    return versioned(msgspec.msgpack.encode(record))
+
+
+def decode_record(data: bytes) -> Record:
+    record: Record = decode_versioned(_DECODER, data, "a record of the shard log")
+    return record

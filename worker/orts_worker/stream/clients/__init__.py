@@ -1,0 +1,1 @@
+"""Talking to Kafka and Redis, whatever about."""

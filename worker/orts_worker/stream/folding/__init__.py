@@ -1,0 +1,1 @@
+"""The second stage: from the shard log to checkpoints and messages."""

@@ -1,0 +1,1 @@
+"""The first stage: from the event topics to the shard log."""

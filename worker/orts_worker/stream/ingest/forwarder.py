@@ -1,0 +1,112 @@
+"""Writing what ingest fetched to the shard log: definitions first, then one chunk for each shard."""
+
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+from aiokafka import TopicPartition
+from msgspec.structs import replace
+
+from orts_worker.batching.clock import Mark, Patience
+from orts_worker.engine.log.records import Chunk, Load, Record, shard_of
+from orts_worker.engine.router import Router
+from orts_worker.messages.formats import Decoder
+from orts_worker.stream import wall
+from orts_worker.stream.clients.bulk_fetch import Columns
+from orts_worker.stream.clients.kafka import Outgoing, Sender
+from orts_worker.stream.deployment.control import Control
+from orts_worker.stream.deployment.definitions import Definitions
+from orts_worker.stream.deployment.preconditions import check_topics
+from orts_worker.stream.deployment.shard_log import log_records
+from orts_worker.stream.ingest.reading import Reading
+from orts_worker.stream.ingest.sources import Source
+from orts_worker.stream.vitals import Vitals
+
+Fetched = Mapping[TopicPartition, list[Columns]]
+
+_CHECK_SECONDS = 5.0
+
+
+class Round(NamedTuple):
+    """What one round reported, and where each shard's chunk lies in its log."""
+
+    marks: list[Mark]
+    offsets: dict[int, int]
+
+
+class Forwarder:
+    def __init__(
+        self,
+        control: Control,
+        definitions: Definitions,
+        decoders: Mapping[str, Decoder],
+        sender: Sender,
+        vitals: Vitals,
+    ) -> None:
+        self.definitions = definitions
+        self._settings = control.settings
+        self._redis = control.redis
+        self._shard_count = len(control.stores)
+        self._router = Router(self._shard_count)
+        self._decoders = decoders
+        self._sender = sender
+        self._vitals = vitals
+        self._checked_at = 0.0
+
+    async def learn_definitions(self) -> bool:
+        """Say whether there were new ones."""
+        news = await self.definitions.catch_up()
+        for define in news:
+            self._router.declare(define.experiment, define.declaration)
+        if news:
+            # `apply` sends these too, but may be slower than our events, or may have died before it did.
+            await self._send([(shard_of(d.experiment, self._shard_count), d) for d in news], [])
+        return bool(news)
+
+    async def check_topics(self, *, now: bool = False) -> None:
+        """Stop if a topic was recreated. Unless asked to `now`, look only every few seconds."""
+        if now or time.monotonic() >= self._checked_at + _CHECK_SECONDS:
+            await self._vitals.patiently("check the topics", self._check_topics)
+            self._checked_at = time.monotonic()
+
+    async def forward(
+        self, fetched: Fetched, sources: Mapping[TopicPartition, Source], partitions: dict[str, int]
+    ) -> Round:
+        """Returns once every chunk is acknowledged. `partitions` counts those of each event topic."""
+        own_time = wall.now()
+        # By a slow clock of ours, good events would seem to come from the future.
+        now = own_time + self._sender.broker_lead
+        loads: list[list[Load]] = [[] for _ in range(self._shard_count)]
+        rejected: list[bytes] = []
+        for topic in partitions:
+            if columns := {sources[p]: fetched[p][0] for p in sorted(fetched) if p.topic == topic}:
+                decode = partial(self._decode, topic, columns, now)
+                reading = await self._vitals.patiently("decode events", decode)
+                routed, refused = reading.route(self._vitals.events)
+                rejected += refused
+                for shard, load in routed.items():
+                    loads[shard].append(load)
+        marks = [source.take_mark() for source in sources.values()]
+        patience = Patience(self._settings.idle, self._settings.outage)
+        chunks = [Chunk(own_time, patience, partitions, marks, load) for load in loads]
+        return Round(marks, await self._send(list(enumerate(chunks)), rejected))
+
+    async def _decode(self, topic: str, columns: dict[Source, Columns], now: int) -> Reading:
+        return Reading(topic, columns, self._decoders[topic], self._router, now)
+
+    async def _check_topics(self) -> None:
+        settings, deployment = self._settings, self.definitions.deployment
+        ids = await self.definitions.topic_ids([settings.log_topic, *settings.sources])
+        await check_topics(settings, self._redis, deployment, ids)
+        if deployment and ids.keys() - deployment.topic_ids.keys():
+            known = replace(deployment, topic_ids=deployment.topic_ids | ids)
+            await self._sender.send([self.definitions.founding(known)])
+
+    async def _send(self, records: list[tuple[int, Record]], rejected: list[bytes]) -> dict[int, int]:
+        logged = log_records(self._settings.log_topic, records)
+        refusals = [Outgoing(self._settings.rejected_topic, None, message) for message in rejected]
+        offsets = await self._vitals.patiently(
+            "write the shard log", partial(self._sender.send, logged + refusals)
+        )
+        return {record.partition or 0: offset for record, offset in zip(logged, offsets, strict=False)}
