@@ -44,6 +44,18 @@ def test_healthz_fails_when_a_loop_stops_moving(deployment, tmp_path):
     assert worker.get("/healthz")[0] == 503
 
 
+def test_a_worker_that_waits_for_redis_says_so(deployment, tmp_path):
+    with LocalRedis(tmp_path / "redis") as redis:
+        deployment.configure(redis_url=redis.url)
+        worker = deployment.start_worker()
+        redis.stop()
+        wait_for(lambda: "waiting for Redis, to " in worker.get("/readyz")[1])
+        assert "waiting for Redis, to " in worker.log
+        redis.start()
+        wait_for(lambda: worker.get("/readyz")[0] == 200)
+        assert worker.stop() == 0
+
+
 @pytest.mark.real_servers
 def test_sigterm_checkpoints_and_exits_cleanly_even_with_redis_away(deployment, tmp_path):
     with LocalRedis(tmp_path / "redis") as redis:

@@ -62,7 +62,7 @@ def said(real_servers, tmp_path_factory):
         ("Experiment typo-goal", "warning .*did you mean 'typo-goal-bougth'"),
         ("Experiment other-ids", "warning .*the same id"),
         ("Experiment checkout", "warning .*did you mean 'chekout'"),
-        ("Experiment young", "300 units are in open batches.* 2026-01-09T07:00:00Z, in 3h"),
+        ("Experiment young", "Open batches hold 300 units.* 2026-01-09T07:00:00Z, in 3h"),
         ("Experiment young", "stay even until the first period"),
         ("Experiment small", r"warning +8\d% of the traffic .* `batch: \dd`"),
         ("Experiment cold", r"`warmup`\): a \(about 50 so far\)"),
@@ -78,7 +78,7 @@ def test_it_says_why(said, heading, words):
 
 def test_the_sample_shows_rejections_strangers_and_lateness(said):
     [text] = [text for heading, text in said.items() if heading.startswith("Topic")]
-    assert "50 of them are rejected: " in text
+    assert "rejects 50 of them: " in text
     assert "\x1b" not in text
     assert "nobody has declared: 'chekout' (10)" in text
     assert re.search(r"grace of untidy \(1m\).*`grace: 9m`", text)

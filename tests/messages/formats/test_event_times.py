@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.formats import UNREADABLE, parse_time, parse_times
+from orts_worker.messages.formats import parse_time, parse_times
+from orts_worker.messages.formats.event_times import UNREADABLE
 from tests.messages.formats.support import THEN
 
 SPELLINGS = {

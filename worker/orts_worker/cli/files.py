@@ -11,7 +11,7 @@ from typer import Argument, Option
 from orts_worker.cli.options import with_settings
 from orts_worker.cli.output import Output, progress_bar, writer
 from orts_worker.cli.session import Key, in_deployment, tell
-from orts_worker.messages.errors import Failure
+from orts_worker.messages.errors import Failure, MissingExtra
 from orts_worker.messages.phrases import counted
 from orts_worker.stream.settings import Settings
 
@@ -192,7 +192,7 @@ def report(settings: Settings, key: Key, output: Output = None) -> None:
 
 def require_files_extra(*modules: str) -> None:
     if not all(map(find_spec, modules)):
-        raise Failure("this command needs the files extra: pip install 'orts-worker[files]'")
+        raise MissingExtra("this command", "files")
 
 
 @contextmanager

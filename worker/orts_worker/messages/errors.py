@@ -7,3 +7,8 @@ class Failure(Exception):
 
 class InvalidInput(Failure, ValueError):
     """The call or its input is wrong. A command exits with 2."""
+
+
+class MissingExtra(Failure):
+    def __init__(self, what: str, extra: str) -> None:
+        super().__init__(f"{what} needs the `{extra}` extra: pip install 'orts-worker[{extra}]'")

@@ -8,7 +8,7 @@ from asyncio import CancelledError
 from datetime import UTC, datetime
 from types import TracebackType
 
-from orts_worker.stream.vitals import is_outage
+from orts_worker.stream.vitals import server_away
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def _worth_telling(record: logging.LogRecord) -> bool:
     # Faust narrates its start, and calls a cancelled agent a crash.
     if text.startswith(_FAUST) and (record.levelno < logging.ERROR or isinstance(error, CancelledError)):
         return False
-    if error is None or (isinstance(error, Exception) and is_outage(error)):
+    if error is None or (isinstance(error, Exception) and server_away(error)):
         # It will be tried again. What the worker cannot get past, it reports itself.
         record.levelno, record.levelname, record.exc_info = logging.WARNING, "WARNING", None
     return record.exc_info is not None or not _ROUTINE.search(record.getMessage())

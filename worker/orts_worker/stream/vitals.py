@@ -34,12 +34,19 @@ _KAFKA_REFUSALS = (
     errors.IncompatibleBrokerVersion,
     errors.InvalidSessionTimeoutError,
 )
-_OUTAGES = (errors.KafkaError, *REDIS_AWAY, TimeoutError, ConnectionError, RegistryUnavailable)
+_OUTAGES: dict[str, tuple[type[Exception], ...]] = {
+    "Redis": REDIS_AWAY,
+    "the schema registry": (RegistryUnavailable,),
+    # redis-py has errors of its own for the last two.
+    "Kafka": (errors.KafkaError, TimeoutError, ConnectionError),
+}
 
 
-def is_outage(error: Exception) -> bool:
-    """Whether waiting can cure the error."""
-    return isinstance(error, _OUTAGES) and not isinstance(error, _KAFKA_REFUSALS)
+def server_away(error: Exception) -> str | None:
+    """The server to wait for, if waiting can cure the error."""
+    if isinstance(error, _KAFKA_REFUSALS):
+        return None
+    return next((server for server, kinds in _OUTAGES.items() if isinstance(error, kinds)), None)
 
 
 class Vitals:
@@ -73,12 +80,12 @@ class Vitals:
             try:
                 result = await attempt()
             except Exception as error:
-                if not is_outage(error):
+                if not (server := server_away(error)):
                     self.waiting.pop(what, None)
                     raise
-                if what not in self.waiting:
-                    log.warning("waiting to %s: %r", what, error)
-                self.waiting[what] = f"waiting to {what}"
+                if self.waiting.get(what) != (waiting := f"waiting for {server}, to {what}"):
+                    log.warning("%s: %s", waiting, str(error) or type(error).__name__)
+                self.waiting[what] = waiting
             else:
                 self.timed(what, time.monotonic() - began)
                 self.resume(what)

@@ -11,7 +11,7 @@ from urllib.request import Request, urlopen
 
 import msgspec
 
-from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.errors import Failure, InvalidInput, MissingExtra
 
 _Reader = Callable[[bytes], object]
 
@@ -47,7 +47,7 @@ class Registry:
     def __init__(self, url: str | None) -> None:
         self._client = _Client(url) if url else None
         if url and find_spec("fastavro") is None:
-            raise Failure("a schema registry needs the avro extra: pip install 'orts-worker[avro]'")
+            raise MissingExtra("a schema registry", "avro")
         # A schema's reader, or why its records cannot be read.
         self._readers: dict[int, _Reader | str] = {}
         self._unknown: set[int] = set()

@@ -12,7 +12,7 @@ from typing import IO
 
 import polars as pl
 
-from orts_worker.messages.errors import Failure, InvalidInput
+from orts_worker.messages.errors import InvalidInput, MissingExtra
 from orts_worker.offline.reading.headers import candidates
 
 # Holds whatever a line has after its last column.
@@ -86,7 +86,7 @@ def open_workbook(path: Path, named: Named) -> Table:
     try:
         from fastexcel import FastExcelError
     except ImportError as error:
-        raise Failure("reading xlsx needs the files extra: pip install 'orts-worker[files]'") from error
+        raise MissingExtra("reading xlsx", "files") from error
     try:
         sheets = pl.read_excel(
             path.read_bytes(),

@@ -7,6 +7,7 @@ from orts_worker.batching.clock import Clock
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.formats import RegistryUnavailable, decoders_for
 from orts_worker.messages.outputs import Allocation
+from orts_worker.messages.phrases import counted
 from orts_worker.messages.times import HOUR
 from orts_worker.stream import wall
 from orts_worker.stream.clients.kafka import open_consumer
@@ -77,7 +78,7 @@ async def _examine_workers(control: Control, clock: Clock) -> AsyncIterator[Find
         backlog = sum(max(0, end - clock.position(*partition)) for partition, end in ends.items())
         yield Finding(
             "warning" if backlog > _BACKLOG else "ok",
-            f"{backlog:,} records are newer than the last checkpoint.",
+            f"The last checkpoint is {counted(backlog, 'record')} behind.",
         )
     if clock.time is not None:
         yield Finding(

@@ -8,6 +8,7 @@ from orts_worker.batching.clock import Clock
 from orts_worker.batching.schedule import NEVER
 from orts_worker.engine.experiment import Experiment
 from orts_worker.messages.outputs import Allocation
+from orts_worker.messages.phrases import counted
 from orts_worker.messages.yaml_types import suggestion
 from orts_worker.stream import wall
 from orts_worker.stream.doctor.findings import Finding, about, moment
@@ -57,10 +58,8 @@ def explain(
         yield _next_close(min(open_batches) + experiment.definition.open_us, open_exposures.total(), clock)
     if skipped := allocation.batches.skipped_by_reason:
         reasons = ", ".join(f"{reason}: {count:,}" for reason, count in skipped.items())
-        total = allocation.batches.fitted + allocation.batches.skipped
-        yield Finding(
-            "note", f"{allocation.batches.skipped:,} of {total:,} batches were skipped ({reasons})."
-        )
+        total = counted(allocation.batches.fitted + allocation.batches.skipped, "batch", "batches")
+        yield Finding("note", f"It skipped {allocation.batches.skipped:,} of {total} ({reasons}).")
     if conversions:
         yield from _shares(experiment, allocation, exposures)
 
@@ -93,12 +92,13 @@ def _why_no_conversions(experiment: Experiment, exposures: int, strangers: Stran
         cause = f"No conversion of {goal!r} has come{hint or '.'}"
     suspect = hint or exposures >= _SHOULD_HAVE_CONVERTED
     return Finding(
-        "warning" if suspect else "note", f"None of its {exposures:,} units has converted. {cause}"
+        "warning" if suspect else "note", f"It has {counted(exposures, 'unit')} and no conversion. {cause}"
     )
 
 
 def _next_close(due: int, waiting: int, clock: Clock) -> Finding:
-    text = f"{waiting:,} units are in open batches. The first closes when event time reaches {moment(due)}"
+    text = f"Open batches hold {counted(waiting, 'unit')}. "
+    text += f"The first closes when event time reaches {moment(due)}"
     if clock.time is not None and due > clock.time:
         text += f", in {about(due - clock.time)}"
     text += " (its start + batch + window + grace)."

@@ -15,6 +15,7 @@ from orts_worker.engine.log.records import Declaration
 from orts_worker.engine.router import Router
 from orts_worker.messages.events import Events
 from orts_worker.messages.formats import Decoder
+from orts_worker.messages.phrases import counted
 from orts_worker.messages.times import MILLISECOND, MINUTE, format_duration
 from orts_worker.stream import wall
 from orts_worker.stream.clients.backlog import open_reader, read_until
@@ -81,14 +82,15 @@ class Sample:
         age = about(max(0, wall.now() - self._newest))
         yield Finding(
             "ok" if exposures or conversions else "warning",
-            f"Its last {self.size:,} records hold {exposures:,} exposures or counts and {conversions:,} "
-            f"conversions. The newest is {age} old."
+            f"In its last {counted(self.size, 'record')}: "
+            f"{counted(exposures, 'exposure or counts message', 'exposures or counts messages')} and "
+            f"{counted(conversions, 'conversion')}. The newest is {age} old."
             + ("" if exposures or conversions else " Is ORTS_EVENT_FORMAT right?"),
         )
         if rejected := self._causes.total():
             yield Finding(
                 "warning" if rejected > _WORTH_A_WARNING * self.size else "note",
-                f"{rejected:,} of them are rejected: {_commonest(self._causes)}.",
+                f"The worker rejects {rejected:,} of them: {_commonest(self._causes)}.",
             )
         if strangers := Counter({repr(k): n for k, n in self.experiments.items() if k not in self._declared}):
             yield Finding("note", f"Experiments that nobody has declared: {_commonest(strangers)}.")
