@@ -30,7 +30,7 @@ def tally(
     """Group units by the start of their batch, in order, and by arm."""
     batches = np.sort(starts)
     batches = batches[first_of_each(batches)]
-    cell = batches.searchsorted(starts) * len(arms) + slots
+    cell = _numbered(starts, batches) * len(arms) + slots
     exposures = np.bincount(cell)
     columns: list[Column] = [exposures, np.bincount(cell[converted], minlength=len(exposures))]
     if values is not None:
@@ -45,3 +45,14 @@ def tally(
         batch, slot = divmod(index, len(arms))
         tallies[batch][arms[slot]] = Tally(*figures)
     return dict(zip(batches.tolist(), tallies, strict=True))
+
+
+def _numbered(starts: Column, batches: Column) -> Index:
+    """Each start's place among the distinct ones. Where they are evenly spread, a table beats a search."""
+    if len(batches) > 2:
+        first, step = batches[0], np.diff(batches).min()
+        if (size := (batches[-1] - first) // step + 1) <= len(starts):
+            places = np.empty(size, np.intp)
+            places[(batches - first) // step] = np.arange(len(batches))
+            return places.take((starts - first) // step)
+    return batches.searchsorted(starts)
