@@ -4,16 +4,18 @@ import argparse
 import time
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.deployment import deployed, work_off_backlog
+from benchmarks.deployment import deployed, run_ours, work_off_backlog
 from benchmarks.live import send_at_rate
 from benchmarks.measure import check_counts, last_allocation_time
-from benchmarks.throughput import backlog
+from benchmarks.throughput import OURS, backlog, race
 from benchmarks.topics import Closed, Decision, EventTopic, Namespace, real_servers
 from benchmarks.workload import HOUR, SECOND, Workload, arm_name, experiment_name
+from orts_worker.messages.phrases import counted
 from tests.servers import wait_for
 
 TRICKLE = 10
@@ -27,15 +29,23 @@ class Reading(NamedTuple):
     figures: tuple[float, ...]
 
 
-def closing_delay(servers, options):
-    with _live_traffic(servers, options.rate, options.seconds) as (namespace, workload, busy):
+def closing_delay(servers, options, experiments=50, window=1):
+    """Batches last a second, and `window` is in seconds."""
+    rate = options.rate = options.rate or _half_the_top_rate(servers, options)
+    shape = {"experiments": experiments, "batch": SECOND, "window": window * SECOND}
+    with _live_traffic(servers, rate, options.seconds + window, **shape) as (namespace, workload, busy):
         p99, median = np.percentile(_closing_delays(namespace, workload), [99, 50]) * 1000
-    what = f"from a batch falling due to its allocation, at {options.rate:,} events/s"
+    what = f"closing delay at {rate:,} events/s: {counted(experiments, 'experiment')}, {window} s window"
     return Reading(what, "p99 {:.0f} ms, median {:.0f} ms, with {:.0%} of a core", (p99, median, busy))
 
 
+def _half_the_top_rate(servers, options):
+    seconds = race(servers, Workload(options.events), {OURS: run_ours}, options.runs)[OURS].seconds
+    return int(round(options.events / seconds / 2, -3))
+
+
 def trickle(servers, options):
-    with _live_traffic(servers, TRICKLE, options.seconds, batch=HOUR) as (namespace, _, busy):
+    with _live_traffic(servers, TRICKLE, options.seconds) as (namespace, _, busy):
         logged = [(when, len(record)) for when, record in namespace.published("shard-log")]
     # Before the traffic come the definitions, and after it only reports of silence.
     busiest = max(
@@ -46,9 +56,9 @@ def trickle(servers, options):
 
 
 @contextmanager
-def _live_traffic(servers, rate, seconds, batch=SECOND):
+def _live_traffic(servers, rate, seconds, **shape):
     """Events are dated by the broker as they arrive. Also gives the worker's share of a core."""
-    workload = Workload(rate * seconds, batch=batch, window=batch, grace=0, encoding="untimed")
+    workload = Workload(rate * seconds, grace=0, encoding="untimed", **shape)
     with Namespace(servers) as namespace:
         events = EventTopic(namespace, workload)
         namespace.stamp_on_arrival("events")
@@ -147,6 +157,8 @@ MEASURES = {
     "switch": kill_switch,
     "stopping": stopping,
     "closing": closing_delay,
+    "closing-alone": partial(closing_delay, experiments=1),
+    "closing-deep": partial(closing_delay, window=24),
     "together": closing_together,
     "trickle": trickle,
     "idle": idle,
@@ -157,10 +169,10 @@ MEASURES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
-    parser.add_argument("--rate", type=int, default=150_000, help="half the top rate, in events per second")
+    parser.add_argument("--rate", type=int, help="of live traffic; by default half the top rate")
     parser.add_argument("--runs", type=int, default=3, help="report the medians of this many")
     parser.add_argument("--seconds", type=int, default=20, help="of live traffic, and of idling")
-    parser.add_argument("--events", type=int, default=1_000_000, help="shared by two workers")
+    parser.add_argument("--events", type=int, default=1_000_000, help="in a backlog")
     options = parser.parse_args()
     with real_servers() as servers:
         print(f"\n| | medians of {options.runs} | range of the first figure |\n|---|---|---|")
