@@ -54,5 +54,5 @@ def _numbered(starts: Column, batches: Column) -> Index:
         if (size := (batches[-1] - first) // step + 1) <= len(starts):
             places = np.empty(size, np.intp)
             places[(batches - first) // step] = np.arange(len(batches))
-            return places.take((starts - first) // step)
+            return places.take(np.asarray((starts - first) // step, np.intp))
     return batches.searchsorted(starts)

@@ -6,12 +6,11 @@ import numpy as np
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Counts, Events, Rejection, Rows
-from orts_worker.messages.formats.columns import Integers
 from orts_worker.messages.formats.counts import read_arms
 from orts_worker.messages.formats.fields import Fields
+from orts_worker.messages.formats.labels import Labels
 from orts_worker.messages.formats.mapping import Rule
 
-_Label = tuple[str, str]
 _DTYPES = {"exposure": EXPOSURE, "conversion": CONVERSION, "link": LINK}
 
 
@@ -21,7 +20,7 @@ class Collector:
         self._causes: dict[int, str] = {}
         self._goals = goals
         self._tables: dict[str, list[Rows]] = {kind: [] for kind in _DTYPES}
-        self._labels: dict[str, list[_Label]] = {"exposure": [], "conversion": []}
+        self._arms, self._targets = Labels("experiment", "arm"), Labels("goal", "experiment")
         self._counts: list[Counts] = []
 
     def begin_block(self, start: int, causes: dict[int, str]) -> None:
@@ -45,8 +44,8 @@ class Collector:
                 (links["unit"] != links["other"]) & ~np.isin(links["row"], list(self._causes))
             )
         return Events(
-            *_with_used_labels(self._merged("exposure"), self._labels["exposure"]),
-            *_with_used_labels(self._merged("conversion"), self._labels["conversion"]),
+            *self._arms.used_by(self._merged("exposure")),
+            *self._targets.used_by(self._merged("conversion")),
             links=links,
             counts=sorted(self._counts, key=lambda counts: counts.row),
             rejections=list(map(Rejection._make, sorted(self._causes.items()))),
@@ -56,9 +55,9 @@ class Collector:
         table = np.empty(len(fields.rows), _DTYPES[kind])
         table["row"] = self._start + fields.rows
         if kind == "exposure":
-            table["label"] = self._numbered(kind, *fields.labels("experiment", "arm"))
+            table["label"] = fields.labels(self._arms)
         if kind == "conversion":
-            table["label"] = self._numbered(kind, *fields.labels("goal", "experiment", optional="experiment"))
+            table["label"] = fields.labels(self._targets, optional="experiment")
             table["value"] = fields.values("value")
             table["id"] = fields.ids("id", optional=True)
         table["unit"] = fields.ids("unit")
@@ -68,25 +67,20 @@ class Collector:
         self._tables[kind].append(_without(table, list(fields.faults)))
         if kind == "conversion" and self._goals is not None:
             for place in list(fields.faults):
-                goal, _ = self._labels[kind][table["label"][place]]
+                goal, _ = self._targets.known[table["label"][place]]
                 if goal not in self._goals:
                     del fields.faults[place]
 
     def _add_counts(self, fields: Fields) -> None:
-        places, labels = fields.labels("experiment")
+        numbers = fields.labels(labels := Labels("experiment"))
         times = fields.times(required=True)
         for place, arms in enumerate(fields.column("arms")):
             if place not in fields.faults:
-                row, (experiment,) = self._start + int(fields.rows[place]), labels[places[place]]
+                row, (experiment,) = self._start + int(fields.rows[place]), labels.known[numbers[place]]
                 try:
                     self._counts.append(Counts(row, experiment, int(times[place]), read_arms(arms)))
                 except InvalidInput as error:
                     fields.faults[place] = str(error)
-
-    def _numbered(self, kind: str, places: Integers, labels: list[_Label]) -> Integers:
-        earlier = len(self._labels[kind])
-        self._labels[kind] += labels
-        return places + earlier
 
     def _merged(self, kind: str) -> Rows:
         tables = self._tables[kind]
@@ -104,15 +98,3 @@ def _without(table: Rows, places: list[int]) -> Rows:
     kept[places] = False
     # Many times faster than a mask's index, which copies field by field.
     return table.compress(kept)
-
-
-def _with_used_labels(table: Rows, labels: list[_Label]) -> tuple[Rows, list[_Label]]:
-    """List each label once, and none that only a rejected record had."""
-    used = np.bincount(table["label"]).nonzero()[0]
-    if len(used) == len(labels) == len(set(labels)):
-        return table, labels
-    places: dict[_Label, int] = {}
-    renumbered = np.zeros(len(labels), np.uint32)
-    renumbered[used] = [places.setdefault(labels[place], len(places)) for place in used.tolist()]
-    table["label"] = renumbered[table["label"]]
-    return table, list(places)

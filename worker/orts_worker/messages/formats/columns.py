@@ -1,9 +1,7 @@
 """Passes over a column of JSON values that stay inside C, however many of the values are odd."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from decimal import Decimal
-from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +13,6 @@ Mask = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
 T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 # Past this a float no longer names one whole number.
 _EXACT = 2**53
@@ -91,9 +88,3 @@ def as_text(column: Column, booleans: bool = False) -> list[str]:
             texts[where] = ""
     spelled: list[str] = texts.tolist()
     return spelled
-
-
-def factorize(values: Iterable[K], length: int) -> tuple[Integers, list[K]]:
-    """Each value's place among the distinct values, and those in order of appearance."""
-    places: defaultdict[K, int] = defaultdict(count().__next__)
-    return np.fromiter(map(places.__getitem__, values), np.int64, length), list(places)

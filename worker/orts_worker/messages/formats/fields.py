@@ -16,12 +16,12 @@ from orts_worker.messages.formats.columns import (
     as_text,
     attempt,
     by_type,
-    factorize,
     is_blank,
     lengths,
     objects,
 )
 from orts_worker.messages.formats.event_times import EARLIEST, UNREADABLE, parse_times
+from orts_worker.messages.formats.labels import Labels
 from orts_worker.messages.formats.mapping import Rule
 from orts_worker.messages.formats.records import Records
 from orts_worker.messages.formats.sources import Source
@@ -81,20 +81,17 @@ class Fields:
             return [None] * len(rows)
         return self._shared.records.read(self._sources[field], rows)
 
-    def labels(self, *fields: str, optional: str = "") -> tuple[Integers, list[Any]]:
-        """Each row's place among the distinct tuples of these names, and those tuples."""
-        columns = list(map(self.column, fields))
+    def labels(self, labels: Labels, optional: str = "") -> Integers:
+        """The number of each row's label."""
         lenient = not self._shared.strict
-        texts = [
-            as_text(column, lenient and field == "arm") for field, column in zip(fields, columns, strict=True)
-        ]
-        places, labels = factorize(zip(*texts, strict=True), len(self.rows))
-        for field, names in zip(fields, zip(*labels, strict=True), strict=True):
-            if not all(names):
-                self._explain_no_text(field, (lengths(names) == 0)[places], optional=field == optional)
-            if max(map(len, names)) > MAX_NAME_LENGTH:
-                self._fault(field, (lengths(names) > MAX_NAME_LENGTH)[places], wording.too_long)
-        return places, labels
+        texts = [as_text(self.column(field), lenient and field == "arm") for field in labels.fields]
+        numbers = labels.number(texts)
+        for field, names in zip(labels.fields, texts, strict=True):
+            if 0 in labels.lengths[field]:
+                self._explain_no_text(field, lengths(names) == 0, optional=field == optional)
+            if max(labels.lengths[field]) > MAX_NAME_LENGTH:
+                self._fault(field, lengths(names) > MAX_NAME_LENGTH, wording.too_long)
+        return numbers
 
     def ids(self, field: str, optional: bool = False) -> NDArray[np.uint64]:
         if field not in self._sources:

@@ -18,7 +18,6 @@ from orts_worker.messages.formats.columns import (
     as_text,
     attempt,
     by_type,
-    factorize,
     is_blank,
     objects,
 )
@@ -179,10 +178,9 @@ def _passes(test: Test, column: Column) -> Mask:
     if test.only_word is not None:
         equal: Mask = objects(column) == objects([test.only_word])
         return equal
-    texts = as_text(column, booleans=True)
+    texts, words = as_text(column, booleans=True), test.words
     if test.pattern:
-        places, distinct = factorize(texts, len(texts))
-        return np.fromiter(map(test.passes, distinct), bool, len(distinct))[places]
-    if test.words.isdisjoint(texts):
+        words = frozenset(filter(test.passes, set(texts)))
+    if words.isdisjoint(texts):
         return np.zeros(len(texts), bool)
-    return np.fromiter(map(test.words.__contains__, texts), bool, len(texts))
+    return np.fromiter(map(words.__contains__, texts), bool, len(texts))

@@ -1,0 +1,39 @@
+"""Numbers the labels, such as (experiment, arm), that a run of records holds."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+
+from orts_worker.messages.events import Rows
+from orts_worker.messages.formats.columns import Integers
+
+
+class Labels:
+    """A label is a tuple of one name for each of `fields`."""
+
+    def __init__(self, *fields: str) -> None:
+        self.fields = fields
+        self.known: list[Any] = []
+        # The lengths of each field's names so far, which spare most blocks a check of every row.
+        self.lengths: dict[str, set[int]] = {field: set() for field in fields}
+        self._numbers: defaultdict[Any, int] = defaultdict(count().__next__)
+
+    def number(self, columns: Sequence[list[str]]) -> Integers:
+        labels = zip(*columns, strict=True)
+        numbers = np.fromiter(map(self._numbers.__getitem__, labels), np.int64, len(columns[0]))
+        new = list(islice(reversed(self._numbers), len(self._numbers) - len(self.known)))
+        self.known += reversed(new)
+        for field, names in zip(self.fields, zip(*new, strict=True), strict=False):
+            self.lengths[field].update(map(len, names))
+        return numbers
+
+    def used_by(self, table: Rows) -> tuple[Rows, list[Any]]:
+        """Leave out the labels that only a rejected record had."""
+        used = np.bincount(table["label"], minlength=len(self.known)) > 0
+        if used.all():
+            return table, self.known
+        table["label"] = (used.cumsum() - 1).take(table["label"])
+        return table, [self.known[number] for number in used.nonzero()[0].tolist()]
