@@ -6,12 +6,8 @@ from contextlib import asynccontextmanager
 
 from aiokafka import AIOKafkaProducer
 
-from orts_worker.stream.clients.kafka import stop
+from orts_worker.stream.clients.kafka import SEND_SECONDS, start_producer, stop
 from orts_worker.stream.settings import Settings
-
-# Well under the megabyte that a topic takes by default.
-_BATCH_BYTES = 256 << 10
-_SEND_SECONDS = 30
 
 
 class BulkSender:
@@ -20,8 +16,7 @@ class BulkSender:
 
     async def send(self, topic: str, values: Mapping[int, Sequence[bytes]]) -> None:
         """Each partition's values, in order. Returns once all are acknowledged."""
-        # An idempotent producer never gives up by itself.
-        async with asyncio.timeout(_SEND_SECONDS):
+        async with asyncio.timeout(SEND_SECONDS):
             await asyncio.gather(*(self._send(topic, *own) for own in values.items()))
 
     async def _send(self, topic: str, partition: int, values: Sequence[bytes]) -> None:
@@ -36,12 +31,8 @@ class BulkSender:
 
 @asynccontextmanager
 async def open_bulk_sender(settings: Settings) -> AsyncIterator[BulkSender]:
-    producer = AIOKafkaProducer(
-        **settings.kafka_options(), enable_idempotence=True, max_batch_size=_BATCH_BYTES
-    )
+    producer = await start_producer(settings)
     try:
-        async with asyncio.timeout(_SEND_SECONDS):
-            await producer.start()
         yield BulkSender(producer)
     finally:
         await stop(producer)

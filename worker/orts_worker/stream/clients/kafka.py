@@ -14,8 +14,12 @@ from orts_worker.stream.settings import Settings
 # An allocation with thousands of arms is the largest record that we write.
 LARGEST_RECORD = 8 << 20
 
+# An idempotent producer never gives up by itself.
+SEND_SECONDS = 30.0
+
+# Well under the megabyte that a topic takes by default.
+_BATCH_BYTES = 256 << 10
 _STOP_SECONDS = 1.0
-_SEND_SECONDS = 30.0
 
 
 class Outgoing(NamedTuple):
@@ -45,6 +49,22 @@ async def open_consumer(settings: Settings, **options: Any) -> AsyncIterator[AIO
         await stop(consumer)
 
 
+async def start_producer(settings: Settings) -> AIOKafkaProducer:
+    producer = AIOKafkaProducer(
+        **settings.kafka_options(),
+        enable_idempotence=True,
+        max_request_size=LARGEST_RECORD,
+        max_batch_size=_BATCH_BYTES,
+    )
+    try:
+        async with asyncio.timeout(SEND_SECONDS):
+            await producer.start()
+    except BaseException:
+        await stop(producer)
+        raise
+    return producer
+
+
 class Sender:
     """A producer that is thrown away after a failure, so that no later record overtakes a failed one."""
 
@@ -64,8 +84,7 @@ class Sender:
         try:
             for topic, key, value, partition in records:
                 acknowledgements.append(await producer.send(topic, value, key, partition))
-            # An idempotent producer never gives up by itself.
-            async with asyncio.timeout(_SEND_SECONDS):
+            async with asyncio.timeout(SEND_SECONDS):
                 receipts = [await asyncio.shield(acknowledgement) for acknowledgement in acknowledgements]
         except Exception:
             asyncio.gather(*acknowledgements, return_exceptions=True)
@@ -83,17 +102,5 @@ class Sender:
     async def _started(self) -> AIOKafkaProducer:
         async with self._starting:
             if self._producer is None:
-                producer = AIOKafkaProducer(
-                    **self._settings.kafka_options(),
-                    enable_idempotence=True,
-                    max_request_size=LARGEST_RECORD,
-                    max_batch_size=256 << 10,
-                )
-                try:
-                    async with asyncio.timeout(_SEND_SECONDS):
-                        await producer.start()
-                except BaseException:
-                    await stop(producer)
-                    raise
-                self._producer = producer
+                self._producer = await start_producer(self._settings)
             return self._producer
