@@ -70,6 +70,17 @@ def test_a_batch_closes_when_time_reaches_its_end_plus_window_and_grace():
     assert (counters.late_exposures, counters.late_conversions) == (1, 1)
 
 
+@pytest.mark.parametrize("beside", [[], [conversion("buy", "stranger", T0)]])
+def test_a_conversion_after_the_window_of_a_cut_batch_is_not_late(rig, beside):
+    rig.apply("x", window="10m", grace="0")
+    rig.now = T0 + MINUTE
+    rig.send([exposure("x", "A", "u", T0)])
+    rig.command("x", Close())
+    rig.send([conversion("buy", "u", T0 + 30 * MINUTE), *beside])
+    rig.checkpoint()
+    assert rig.shard.roster.experiments["x"].join.counts.late_conversions == 0
+
+
 def test_after_close_a_new_batch_starts_at_the_cut(rig):
     rig.now = T0 + 20 * MINUTE
     rig.send([exposure("x", "A", "u", T0)])

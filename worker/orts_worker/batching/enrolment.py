@@ -81,8 +81,8 @@ class Enrolment:
         key: Column = (rows["time"] - origin).astype(np.uint64) * MAX_ARM_SLOTS + self._ranks[rows["arm"]]
         return key
 
-    def remember(self, first: Table, batch_starts: Column, end: int) -> NDArray[np.bool_]:
-        """Take the first exposures of the batches that close up to `end`. Say which were in two arms."""
+    def close(self, first: Table, batch_starts: Column, end: int) -> NDArray[np.bool_]:
+        """Remember the first exposures of the batches that close up to `end`. Say which were in two arms."""
         starts = batch_starts // SECOND
         self._remembered.add(Table(unit=first["unit"], time=starts.astype(np.uint32)), self._forgotten_until)
         mixed = first["mixed"].copy()
@@ -121,10 +121,10 @@ class Enrolment:
         first = first_of_each(rows["unit"])
         if np.count_nonzero(first) == len(first):
             return rows
-        if not once and (terms := self._terms(rows["time"])) is not None:
-            order = np.lexsort((terms, rows["unit"]))
+        if not once and (spans := self._spans(rows["time"])) is not None:
+            order = np.lexsort((spans, rows["unit"]))
             rows = rows.take(order)
-            first = first_of_each(rows["unit"], terms[order])
+            first = first_of_each(rows["unit"], spans[order])
         starts, others, stretch = stretches(first)
         origin = rows["time"].min()
         precedence = self.precedence(rows, origin)
@@ -150,7 +150,7 @@ class Enrolment:
             spent[index[found["time"] == rows["time"][index]]] = True
         return spent
 
-    def _terms(self, times: Column) -> Column | None:
+    def _spans(self, times: Column) -> Column | None:
         """Number the spans in which a unit cannot be forgotten, so only its earliest exposure matters.
 
         It is forgotten `remember` after the start of a batch, and no open batch starts before `closed_until`.
@@ -162,9 +162,9 @@ class Enrolment:
         # Starts are remembered to the second, and one that follows a cut may lie within it.
         back = (times[ahead] - self._remember) // SECOND * SECOND + SECOND - 1
         starts = self._schedule.terms(np.maximum(back, self._schedule.closed_until))[0]
-        terms = np.full(len(times), -1)
-        terms[ahead] = np.where(back < self._schedule.closed_until, -1, starts)
-        return terms
+        spans = np.full(len(times), -1)
+        spans[ahead] = np.where(back < self._schedule.closed_until, -1, starts)
+        return spans
 
     def _news(self, rows: Table) -> Table:
         """Drop the rows that add nothing to the open ones."""
@@ -174,8 +174,8 @@ class Enrolment:
         order = found[0].argsort(kind="stable")
         index, old = found[0][order], found[1].take(order)
         rivals = (old["time"] >= self._schedule.closed_until) & ~self._is_spent(old)
-        if (terms := self._terms(np.concatenate([old["time"], rows["time"][index]]))) is not None:
-            rivals &= terms[: len(old)] == terms[len(old) :]
+        if (spans := self._spans(np.concatenate([old["time"], rows["time"][index]]))) is not None:
+            rivals &= spans[: len(old)] == spans[len(old) :]
         index, old = index[rivals], old.where(rivals)
         new = rows.take(index)
         origin = min(rows["time"].min(), found[1]["time"].min())

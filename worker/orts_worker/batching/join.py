@@ -191,7 +191,7 @@ class Join:
         for start, arms in tallies.items():
             for arm, units in self._bystanders.get(start, {}).items():
                 arms[arm] = with_zeros(arms[arm], units)
-        in_two_arms = self._enrolment.remember(first, self.schedule.terms(first["time"])[0], end)[people]
+        in_two_arms = self._enrolment.close(first, self.schedule.terms(first["time"])[0], end)[people]
         self.counts.repeated_exposures += len(rows) - len(in_two_arms)
         self.counts.units_in_two_arms += int(np.count_nonzero(in_two_arms))
         return tallies
