@@ -7,41 +7,48 @@ from tests.engine.rig import definition
 
 # Batches close at five past each hour.
 CLOSING = 1000 * HOUR + 5 * MINUTE
+NOW = 2000 * HOUR
 
 
-def new_pace(report_seconds=15.0):
-    pace = Pace(report_seconds)
+def new_pace(longest_round=15 * SECOND):
+    pace = Pace(longest_round)
     pace.declare([definition(grace="5m"), definition(input="counts", batch="1s")])
     return pace
 
 
-def marks(*times, records=10_000, delivered=True):
-    return [Mark("events", n, 0, records, delivered, time) for n, time in enumerate(times)]
+def marks(*times, records=10_000, delivered=True, age=0):
+    return [Mark("events", n, 0, records, delivered, time, NOW - age) for n, time in enumerate(times)]
+
+
+def rest_ms(pace, marks, spent=0):
+    return pace.rest(marks, NOW, NOW + spent) / MILLISECOND
 
 
 @pytest.mark.parametrize(
-    ("times", "seconds"),
+    ("heard", "expected"),
     [
-        ([CLOSING - 5 * MINUTE], 0.15),
-        ([CLOSING - 100 * MILLISECOND], 0.05),
-        ([CLOSING - MILLISECOND], 0.01),
-        ([CLOSING + MILLISECOND], 0.15),
-        ([CLOSING + SECOND, CLOSING - 100 * MILLISECOND], 0.05),
+        (marks(CLOSING - 5 * MINUTE), 150),
+        (marks(CLOSING - 100 * MILLISECOND), 50),
+        (marks(CLOSING - 100 * MILLISECOND, age=60 * MILLISECOND), 20),
+        (marks(CLOSING - 100 * MILLISECOND, age=150 * MILLISECOND), 10),
+        (marks(CLOSING + MILLISECOND), 150),
+        (marks(CLOSING + SECOND, CLOSING - 100 * MILLISECOND), 50),
+        (marks(CLOSING - MILLISECOND, records=0, delivered=False) + marks(CLOSING + SECOND), 150),
     ],
 )
-def test_rounds_shorten_until_every_partition_is_past_the_close(times, seconds):
-    assert new_pace().round_seconds(marks(*times)) == pytest.approx(seconds)
+def test_rounds_shorten_until_every_partition_that_delivers_is_past_the_close(heard, expected):
+    assert rest_ms(new_pace(), heard) == expected
 
 
-def test_a_silent_partition_just_short_of_the_close_hurries_nothing():
-    silent = marks(CLOSING - MILLISECOND, records=0, delivered=False)
-    assert new_pace().round_seconds([*silent, *marks(CLOSING + SECOND)]) == 0.15
+@pytest.mark.parametrize(("spent", "expected"), [(40 * MILLISECOND, 110), (SECOND, 0), (-HOUR, 150)])
+def test_the_rest_is_what_the_round_left_even_if_the_clock_steps_back(spent, expected):
+    assert rest_ms(new_pace(), marks(HOUR), spent) == expected
 
 
-@pytest.mark.parametrize(("report_seconds", "longest"), [(15.0, 1.0), (0.5, 0.5)])
-def test_rounds_lengthen_in_a_trickle_and_shorten_at_a_burst(report_seconds, longest):
-    pace = new_pace(report_seconds)
-    lengths = [pace.round_seconds(marks(HOUR, records=3)) for _ in range(20)]
+@pytest.mark.parametrize(("longest_round", "longest"), [(15 * SECOND, 1000), (SECOND // 2, 500)])
+def test_rounds_lengthen_in_a_trickle_and_shorten_at_a_burst(longest_round, longest):
+    pace = new_pace(longest_round)
+    lengths = [rest_ms(pace, marks(HOUR, records=3)) for _ in range(20)]
     assert lengths == sorted(lengths)
-    assert (lengths[0], lengths[-1]) == (pytest.approx(0.1875), longest)
-    assert pace.round_seconds(marks(HOUR)) == 0.15
+    assert (lengths[0], lengths[-1]) == (187.5, longest)
+    assert rest_ms(pace, marks(HOUR)) == 150

@@ -9,6 +9,7 @@ from aiokafka.errors import OffsetOutOfRangeError
 
 from orts_worker.messages.formats import decoders_for
 from orts_worker.messages.times import MILLISECOND, SECOND
+from orts_worker.stream import wall
 from orts_worker.stream.clients.bulk_fetch import InBulk
 from orts_worker.stream.clients.group import Member, join_group
 from orts_worker.stream.clients.kafka import Sender
@@ -39,7 +40,7 @@ class Ingest:
         self._sender = Sender(settings)
         # A silence is known only from reports, so they must come several times within `idle`.
         self._report_seconds = min(15.0, settings.idle / SECOND / 4)
-        self._pace = Pace(self._report_seconds)
+        self._pace = Pace(round(self._report_seconds * SECOND))
         self._bookmarks = Bookmarks()
         self._reported_at = 0.0
         vitals.waiting["ingest"] = "joining the ingest group"
@@ -82,7 +83,7 @@ class Ingest:
         latest = _NOTHING
         while True:
             self._vitals.moved("ingest")
-            began = time.monotonic()
+            began = wall.now()
             wanted = await self._hold_back(member)
             # While there is no experiment yet, or a partition is paused, the wait may end at any moment.
             patience = self._report_seconds if len(wanted) == len(self.sources) > 0 else _GLANCE_SECONDS
@@ -92,18 +93,15 @@ class Ingest:
                     continue
                 for source in self.sources.values():
                     await source.locate(member.consumer)
-                live = not any(source.behind for source in self.sources.values())
-                if live and fetched:
-                    # aiokafka would fetch again at once, and what it brought would be a whole round old.
-                    member.consumer.pause(*self.sources)
                 earlier, latest = latest, await self._forward(member, forwarder, fetched)
                 await self._bookmarks.save(member.consumer)
-            # Staying one round ahead keeps the log short, so no command waits behind a backlog.
-            await self._shards.handled(earlier.offsets)
-            if live and fetched:
-                await asyncio.sleep(began + self._pace.round_seconds(latest.marks) - time.monotonic())
+            if fetched and all(source.lag == 0 for source in self.sources.values()):
+                await asyncio.sleep(self._pace.rest(latest.marks, began, wall.now()) / SECOND)
                 # Allocations that are on their way out go before the next round's decoding.
                 await self._shards.handled(latest.offsets)
+            else:
+                # Staying one round ahead keeps the log short, so no command waits behind a backlog.
+                await self._shards.handled(earlier.offsets)
 
     async def _begin(self, member: Member, forwarder: Forwarder) -> None:
         """Start a new assignment, unless there has never been an experiment to count for."""
