@@ -185,14 +185,20 @@ def python(timings, size, *_):
 
     arms = [arm_name(arm) for arm in range(10 * size)]
     given, history = f"{len(arms):,} arms", batches(arms, 10)
+
+    def updated(policy):
+        """A policy keeps what it has worked out until the next update, so each call starts with one."""
+        policy = policy.copy()
+        policy.update(history[0])
+        return policy
+
     for name, make in POLICIES.items():
         policy = make()
         policy.update_all(history)
-        timings.call(f"{name}.update", given, lambda policy=policy: policy.copy().update(history[0]))
-        timings.call(f"{name}.allocate", given, partial(policy.allocate, arms))
+        timings.call(f"{name}: update, allocate", given, lambda policy=policy: updated(policy).allocate(arms))
     policy = OddsRatioTS()
     policy.update_all(history)
-    timings.call("OddsRatioTS.contrasts", given, policy.contrasts)
+    timings.call("OddsRatioTS: update, contrasts", given, lambda: updated(policy).contrasts())
     timings.call("OddsRatioTS.state", given, policy.state)
     timings.call("restore", given, partial(restore, policy.state()))
     many = batches(arms[:3], 100 * size)

@@ -5,6 +5,7 @@ from orts_worker.engine.learning.journal import Forget, RestartRules, describe_e
 from orts_worker.engine.log.orders import Close, Conclude, Exclude, Include, Order, Reset, Steer, Switch
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.outputs import ClosedBatch
+from orts_worker.messages.phrases import counted, listed
 
 
 def carry_out(order: Order, experiment: Experiment, called: int, now: int) -> tuple[str, list[ClosedBatch]]:
@@ -13,7 +14,7 @@ def carry_out(order: Order, experiment: Experiment, called: int, now: int) -> tu
     match order:
         case Close():
             closed = experiment.cut(called, now)
-            return f"closed {len(closed)} open batch{'' if len(closed) == 1 else 'es'}", closed
+            return f"closed {counted(len(closed), 'open batch', 'open batches')}", closed
         case Reset(None):
             experiment.start_afresh()
             done = "reset"
@@ -77,4 +78,4 @@ def follow_advice(experiment: Experiment, now: int) -> None:
 def _check_arm(arm: str, experiment: Experiment) -> None:
     arms = experiment.definition.arms
     if arm not in arms:
-        raise InvalidInput(f"{experiment.key} has no arm {arm!r}; it has {', '.join(arms[:20])}")
+        raise InvalidInput(f"{experiment.key} has no arm {arm!r}; it has {listed(arms, 20, str)}")
