@@ -20,7 +20,7 @@ from orts_worker.messages.outputs import Allocation, ClosedBatch, Rejected
 from orts_worker.messages.times import MILLISECOND, MINUTE, to_datetime
 
 # Large enough to spread the cost of each call to numpy, small enough to keep memory flat.
-_INBOX_ROWS = 200_000
+_INBOX_ROWS = 50_000
 _INBOX_ROWS_PER_EXPERIMENT = 200
 _PREVIEW_INTERVAL_IN_CATCH_UP = MINUTE
 

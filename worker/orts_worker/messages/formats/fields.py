@@ -1,6 +1,7 @@
 """Reads and checks the fields of the records that one rule matched."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -169,5 +170,8 @@ class Fields:
 
 
 def _hashes(column: Column) -> NDArray[np.uint64]:
+    # A column is nearly always text, and trying that costs less than checking it.
+    with suppress(TypeError):
+        return hash_ids(column)
     texts = as_text(column)
     return hash_ids(texts) if any(texts) else np.full(len(texts), _NO_ID)

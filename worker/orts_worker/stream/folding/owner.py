@@ -22,9 +22,8 @@ from orts_worker.stream.deployment.store import Store
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.vitals import Vitals
 
-# The log can always be folded again, so only a result makes a checkpoint urgent.
+# The log can always be folded again, so only a result makes a checkpoint urgent, and not in a catch-up.
 _CHECKPOINT_SECONDS = 5.0
-_CATCH_UP_CHECKPOINT_SECONDS = 1.0
 
 _encode = msgspec.json.Encoder().encode
 _decode_allocation = msgspec.json.Decoder(Allocation).decode
@@ -112,10 +111,12 @@ class Owner:
         shard, pending, age = self.shard, self.unpublished, time.monotonic() - self._settled_at
         if self.caught_up and (shard.outbox.replies or pending.replies or pending.allocations):
             return True
-        if shard.outbox or pending.batches or pending.rejected or (self.caught_up and shard.head.unannounced):
-            hurried = not self.caught_up or shard.head.clock.catching_up
-            return not hurried or age >= max(rest, _CATCH_UP_CHECKPOINT_SECONDS)
-        return self.offset > self.checkpointer.offset and age >= max(rest, _CHECKPOINT_SECONDS)
+        news = (
+            shard.outbox or pending.batches or pending.rejected or (self.caught_up and shard.head.unannounced)
+        )
+        if news and self.caught_up and not shard.head.clock.catching_up:
+            return True
+        return bool(news or self.offset > self.checkpointer.offset) and age >= max(rest, _CHECKPOINT_SECONDS)
 
     async def settle(self, settings: Settings, sender: Sender, vitals: Vitals) -> None:
         # 1. Store the state, the offset and what is to be published, all at once.
