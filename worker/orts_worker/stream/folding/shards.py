@@ -85,10 +85,11 @@ class Shards:
             self._upkeep_at = time.monotonic()
             self._correct_topic(owners)
         fetched = {partition.partition: records for partition, records in delivery.records.items()}
+        rest = min(_REST_PER_SECOND_SPENT * sum(each.cost for each in owners.values()), _LONGEST_REST_SECONDS)
         attending = []
         for owner in list(owners.values()):
             owner.fold(fetched.get(owner.number, ()))
-            attending.append(asyncio.ensure_future(self._attend(owners, owner, upkeep, delivery.last)))
+            attending.append(asyncio.ensure_future(self._attend(delivery, owner, upkeep, rest)))
             # This shard's checkpoint gets under way while the next is folded, and heartbeats get through.
             await asyncio.sleep(0)
         await asyncio.gather(*attending)
@@ -162,8 +163,8 @@ class Shards:
             await self._deliver(delivery := Delivery(owners, {}, last))
             await delivery.done.wait()
 
-    async def _attend(self, owners: dict[int, Owner], owner: Owner, upkeep: bool, last: Last | None) -> None:
-        rest = min(_REST_PER_SECOND_SPENT * sum(each.cost for each in owners.values()), _LONGEST_REST_SECONDS)
+    async def _attend(self, delivery: Delivery, owner: Owner, upkeep: bool, rest: float) -> None:
+        owners, last = delivery.owners, delivery.last
         try:
             if last or owner.needs_settling(rest):
                 await owner.settle(self._settings, self._sender, self._vitals)
