@@ -1,12 +1,12 @@
 import re
 import subprocess
 import sys
-from importlib.metadata import version
 
 import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
+from orts_worker import __version__
 from orts_worker.cli.main import app
 
 COMMANDS = get_command(app).commands
@@ -23,7 +23,7 @@ def test_each_command_has_an_example_that_uses_its_own_flags(name):
 
 
 def test_version():
-    assert CliRunner().invoke(app, ["--version"]).output == f"orts-worker {version('orts-worker')}\n"
+    assert CliRunner().invoke(app, ["--version"]).output == f"orts-worker {__version__}\n"
 
 
 def test_help_loads_nothing_heavy():

@@ -5,7 +5,8 @@ import subprocess
 import pytest
 import yaml
 
-from tests.deploy.files import CHART, ROOT, dashboards, tool
+from orts_worker import __version__
+from tests.deploy.files import CHART, dashboards, tool
 from tests.servers import need
 
 EXPERIMENTS = "experiments:\n  e: {arms: [on, off, 007, '{{ .Release.Name }}'], goal: g}\n"
@@ -132,5 +133,5 @@ def test_a_mistaken_value_is_refused(setting):
 
 
 def test_its_version_is_the_projects():
-    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
-    assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__

@@ -2,5 +2,6 @@ apiVersion: v2
 name: orts-worker
 description: Adaptive experiments on your own Kafka
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+# Helm cannot read orts_worker.__version__, so a test holds these to it.
+version: 0.2.0-dev
+appVersion: 0.2.0-dev

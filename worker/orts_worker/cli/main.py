@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from orts_worker import __version__
 from orts_worker.cli import (
     backfill,
     backup,
@@ -47,9 +48,7 @@ _register(files.replay, files.send, files.report, backup.export, backup.import_)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"orts-worker {version('orts-worker')}")
+        print(f"orts-worker {__version__}")
         raise typer.Exit
 
 

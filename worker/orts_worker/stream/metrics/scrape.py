@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import Iterable
-from importlib.metadata import version
 from typing import NamedTuple, get_args
 
 from msgspec.structs import asdict, replace
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.exposition import generate_latest
 
+from orts_worker import __version__
 from orts_worker.bandit import SkipReason
 from orts_worker.counting.watermark import Watermark
 from orts_worker.deciding.journal import EXCLUDED, FITTED
@@ -55,7 +55,6 @@ class Metrics:
         self._ingest = ingest
         self._shards = shards
         self._vitals = vitals
-        self._version = label("version", version("orts-worker"))
         self._rendered: _Rendered = {}
         self._peaks: dict[str, Peaks] = {}
         self._looks: dict[Owner, asyncio.Future[_Experiments]] = {}
@@ -97,7 +96,7 @@ class Metrics:
             self._durations[what].observe(seconds)
 
     def _add_worker(self, lines: Lines) -> None:
-        lines.add(m.BUILD, 1, self._version)
+        lines.add(m.BUILD, 1, label("version", __version__))
         lines.add(m.WAITING, bool(self._vitals.waiting))
         lines.add_each(m.EVENTS, _NO_EVENTS | dict(self._vitals.events))
         for partition, source in self._ingest.sources.items():
