@@ -210,7 +210,7 @@ def _tally(exposures: int, conversions: int, total: int, squares: int) -> Tally:
 def _figures(contribution: Contribution, sign: int) -> Iterator[Table]:
     counted, rewards, _ = contribution
     if counted:
-        yield _rows(counted, _EXPOSURES, np.full(len(counted), sign))
+        yield _rows(counted, _EXPOSURES, sign * (counted["others"].astype(np.int64) + 1))
     if rewards:
         yield _rows(rewards, _CONVERSIONS, np.full(len(rewards), sign))
     if rewards := rewards.where(rewards["value"] > 0):
