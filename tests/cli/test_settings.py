@@ -10,7 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from orts_worker.cli.main import app
-from orts_worker.cli.options import with_worker_settings
+from orts_worker.cli.options import with_settings
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.stream.settings import Settings
 from tests.security.support import MARK, PASSWORD, Certificates, secret_file
@@ -27,8 +27,8 @@ def read(*arguments, **variables):
     found, probe = [], typer.Typer()
 
     @probe.command()
-    @with_worker_settings
-    def keep(settings):
+    @with_settings
+    def run(settings):
         found.append(settings)
 
     environment = dict.fromkeys(FLAGS) | {name: str(value) for name, value in variables.items()}
@@ -132,6 +132,10 @@ def test_security_settings_turn_tls_on(flags, protocol):
         ("--kafka-sasl-mechanism aws_msk_iam", "needs ORTS_KAFKA_AWS_REGION"),
         (f"{PLAIN} --kafka-aws-region eu-west-1", "REGION does not go with"),
         ("--replicas 0", "from 1 to"),
+        ("--shards 1025", "ORTS_SHARDS.*from 1 to 1024"),
+        ("--idle 0s", "ORTS_IDLE.*longer than 0s"),
+        ("--http 9464", "host:port"),
+        ("--redis-sentinels ,", "host:port"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(flags, words, tmp_path):

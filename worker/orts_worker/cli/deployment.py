@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from orts_worker.cli.options import with_serve_settings, with_settings, with_worker_settings
+from orts_worker.cli.options import with_settings
 from orts_worker.cli.session import By, Key, Reason, Yes, author, confirm, in_deployment, tell, tell_no_worker
 from orts_worker.messages.phrases import listed
 from orts_worker.stream.settings import Settings
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from orts_worker.stream.deployment.control import Control
 
 
-@with_worker_settings
+@with_settings
 def run(settings: Settings) -> None:
     """Run a worker. Start more to scale out.
 
@@ -143,7 +143,7 @@ def remove(settings: Settings, key: Key, yes: Yes = False, by: By = None, reason
     in_deployment(settings, work, author=author(by, reason))
 
 
-@with_serve_settings
+@with_settings
 def serve(settings: Settings) -> None:
     """Give arms over OFREP and produce their exposures. It holds no shards, so run workers too.
 

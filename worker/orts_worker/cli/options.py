@@ -2,40 +2,27 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import Field, fields
 from functools import cache, wraps
 from typing import Annotated, Any
 
 from typer import Option
 
-from orts_worker.connections.fields import Flag, flags_of, option, read_values, variable
+from orts_worker.connections.fields import Password, option, read_values, spelling, variable
 from orts_worker.stream.settings import Settings
 
 CommandFunction = Callable[..., None]
 
 
 def with_settings(command: CommandFunction) -> CommandFunction:
-    """Replace the command's `settings` parameter by the flags that name a deployment."""
-    return _with_flags(command, None)
-
-
-def with_worker_settings(command: CommandFunction) -> CommandFunction:
-    return _with_flags(command, "run")
-
-
-def with_serve_settings(command: CommandFunction) -> CommandFunction:
-    return _with_flags(command, "serve")
-
-
-def _with_flags(command: CommandFunction, role: str | None) -> CommandFunction:
-    taken = {
-        name: flag for name, flag in flags_of(Settings).items() if not flag.commands or role in flag.commands
-    }
+    """Replace the command's `settings` parameter by the flags of the settings that it takes."""
+    taken = [field for field in fields(Settings) if _is_for(command.__name__, field)]
     # The help lists the many security flags last.
-    flags = dict(sorted(taken.items(), key=lambda item: _is_security(item[1].setting)))
+    flags = [flag for field in sorted(taken, key=_is_security) for flag in _flags(field)]
 
     @wraps(command)
     def with_flags(**arguments: Any) -> None:
-        settings = Settings(**read_values(flags, {name: arguments.pop(name) for name in flags}))
+        settings = Settings(**read_values(Settings, {flag.name: arguments.pop(flag.name) for flag in flags}))
         try:
             command(settings=settings, **arguments)
         except Exception as error:
@@ -46,27 +33,40 @@ def _with_flags(command: CommandFunction, role: str | None) -> CommandFunction:
             raise
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own] + [_parameter(*f) for f in flags.items()]
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own] + flags
     with_flags.__dict__["__signature__"] = inspect.Signature(parameters)
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_flags
 
 
-def _is_security(name: str) -> bool:
-    return name.startswith(("kafka_", "redis_")) and name not in ("kafka_brokers", "redis_url")
+def _is_for(command: str, field: Field[Any]) -> bool:
+    return command in field.metadata["commands"] or not field.metadata["commands"]
+
+
+def _is_security(field: Field[Any]) -> bool:
+    return field.name.startswith(("kafka_", "redis_")) and field.name not in ("kafka_brokers", "redis_url")
 
 
 @cache
-def _parameter(name: str, flag: Flag) -> inspect.Parameter:
-    default = getattr(Settings, name, None)
-    declared = Option(
-        option(name),
-        envvar=variable(name),
-        metavar=flag.kind.metavar,
-        help=flag.meaning,
-        hidden=flag.hidden,
-        show_default=flag.kind.show(default) if default else False,
-    )
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, declared]
-    )
+def _flags(field: Field[Any]) -> list[inspect.Parameter]:
+    """A secret has a second flag, for a file. The help shows only that one for a password."""
+    name, meaning, spelled = field.name, field.metadata["meaning"], spelling(field)
+    default = spelled.show(field.default) if field.default else False
+    own = {"metavar": spelled.metavar, "help": meaning, "show_default": default}
+    if not spelled.secret:
+        return [_flag(name, **own)]
+    return [
+        _flag(name, **own | {"help": f"{meaning} Or {option(name)}-file."}, hidden=field.type is Password),
+        _flag(
+            f"{name}_file",
+            metavar="FILE",
+            help=meaning,
+            show_default=False,
+            hidden=field.type is not Password,
+        ),
+    ]
+
+
+def _flag(name: str, **shown: Any) -> inspect.Parameter:
+    annotation = Annotated[str | None, Option(option(name), envvar=variable(name), **shown)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

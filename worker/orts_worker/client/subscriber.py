@@ -19,8 +19,8 @@ from orts_worker.client.compacted import follow_compacted
 from orts_worker.client.newest import NewestAllocations
 from orts_worker.client.routing import Routing
 from orts_worker.client.sticky import StickyArms
-from orts_worker.connections.access import Access, from_environment
-from orts_worker.connections.fields import LIST
+from orts_worker.connections.access import Access, addresses
+from orts_worker.connections.fields import read_values
 from orts_worker.messages.errors import InvalidInput
 
 _GLANCE_SECONDS = 0.01
@@ -88,6 +88,12 @@ def _resolve(answer: Future[str | None], arm: str | None) -> None:
         answer.set_result(arm)
 
 
+def _from_environment(*prefixes: str) -> dict[str, Any]:
+    """The settings that ORTS_ variables give, of those whose name starts with one of `prefixes`."""
+    given = {name[5:].lower(): text for name, text in os.environ.items() if name.startswith("ORTS_")}
+    return read_values(Access, {name: text for name, text in given.items() if name.startswith(prefixes)})
+
+
 class Subscriber:
     """Gives units their arms by the newest allocations. It starts at once, and never waits for Kafka.
 
@@ -106,15 +112,15 @@ class Subscriber:
         **kafka_options: Any,
     ) -> None:
         inspect.signature(AIOKafkaConsumer).bind(**kafka_options)
-        values = from_environment(
+        values = _from_environment(
             "name", "kafka_brokers" if "security_protocol" in kafka_options else "kafka_"
         )
         if brokers:
-            values["kafka_brokers"] = LIST.read(brokers)
+            values["kafka_brokers"] = addresses(brokers)
         if name:
             values["name"] = name
         if sticky is True or (sticky and sticky == os.environ.get("ORTS_REDIS_URL")):
-            values |= from_environment("redis_")
+            values |= _from_environment("redis_")
         elif sticky:
             # The worker's password is not for another server.
             values["redis_url"] = sticky

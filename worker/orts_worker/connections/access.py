@@ -1,37 +1,48 @@
 """The settings that say where Kafka and Redis are and how to be let in, and which of them go together."""
 
-import os
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from orts_worker.connections.fields import (
-    FILE,
-    LIST,
-    NAME,
-    PAIRS,
-    PASSWORD,
     SECRET_URL,
-    SWITCH,
+    File,
+    Name,
+    Password,
     Secret,
-    ValueType,
-    choice,
-    flags_of,
-    read_values,
+    Spelling,
+    Switch,
+    one_of,
     setting,
+    split_list,
     variable,
 )
 from orts_worker.messages.errors import InvalidInput
 
-PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
-MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM")
-
-_OAUTH_CLIENT = ("kafka_oauth_url", "kafka_oauth_client_id", "kafka_oauth_secret")
-_OAUTH = (*_OAUTH_CLIENT, "kafka_oauth_scope", "kafka_oauth_token_file", "kafka_oauth_extensions")
-_LOGIN = ("kafka_username", "kafka_password")
+_PROTOCOLS = one_of("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
+_MECHANISMS = one_of("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM")
+_SASL = "kafka_sasl_mechanism"
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|([\w-]{1,63}\.)*[\w-]{1,63}\.?)(:(?P<port>\d{1,5}))?")
+
+
+def addresses(text: str) -> tuple[str, ...]:
+    found = [_ADDRESS.fullmatch(address) for address in split_list(text)]
+    if not found or not all(each and 0 < int(each["port"] or 1) <= 65535 for each in found):
+        raise InvalidInput("give the servers as host:port, separated by commas")
+    return split_list(text)
+
+
+def _extensions(text: str) -> tuple[tuple[str, ...], ...]:
+    # As RFC 7628 allows them.
+    if not all(re.fullmatch(r"(?!auth=)[A-Za-z]+=[ -~]+", pair) for pair in split_list(text)):
+        raise InvalidInput("give name=value, separated by commas")
+    return tuple(tuple(pair.split("=", 1)) for pair in split_list(text))
+
+
+_Addresses = Annotated[tuple[str, ...], Spelling("A,B", addresses, ",".join)]
+_Extensions = Annotated[tuple[tuple[str, str], ...], Spelling("A=B", _extensions)]
 
 
 class Tls(NamedTuple):
@@ -48,43 +59,47 @@ class Tls(NamedTuple):
 class Access:
     """All that a client needs in order to connect. Settings that contradict each other raise InvalidInput."""
 
-    name: str = setting(NAME, "The prefix of every topic, consumer group and Redis key.", "orts")
+    name: Annotated[str, Spelling("NAME")] = setting("The prefix of topics, groups and Redis keys.", "orts")
 
-    kafka_brokers: tuple[str, ...] = setting(LIST, "Kafka's bootstrap servers.", ("localhost:9092",))
-    kafka_security_protocol: str | None = setting(choice(PROTOCOLS), f"{', '.join(PROTOCOLS)}.")
-    kafka_ca_file: Path | None = setting(FILE, "The authorities to trust.")
-    kafka_cert_file: Path | None = setting(FILE, "A client certificate.")
-    kafka_key_file: Path | None = setting(FILE, "Its private key.")
-    kafka_key_password: Secret | None = setting(PASSWORD, "The key's password.")
-    kafka_check_hostname: bool = setting(SWITCH, "Verify host names.", True)
-    kafka_sasl_mechanism: str | None = setting(choice(MECHANISMS), f"{', '.join(MECHANISMS)}.")
-    kafka_username: str | None = setting(NAME, "For PLAIN and SCRAM.")
-    kafka_password: Secret | None = setting(PASSWORD, "The user's password.")
-    kafka_oauth_url: str | None = setting(ValueType("URL"), "The token endpoint.")
-    kafka_oauth_client_id: str | None = setting(NAME, "The OAuth client.")
-    kafka_oauth_secret: Secret | None = setting(PASSWORD, "The client's secret.")
-    kafka_oauth_scope: str | None = setting(NAME, "The scope to ask for.")
-    kafka_oauth_token_file: Path | None = setting(FILE, "A token, in place of a client.")
-    kafka_oauth_extensions: tuple[tuple[str, str], ...] = setting(PAIRS, "Sent with the token.", ())
-    kafka_aws_region: str | None = setting(NAME, "The cluster's region, for AWS_MSK_IAM.")
+    kafka_brokers: _Addresses = setting("Kafka's bootstrap servers.", ("localhost:9092",))
+    kafka_security_protocol: Annotated[str | None, _PROTOCOLS] = setting("By default, as the others imply.")
+    kafka_ca_file: File = setting("The authorities to trust.")
+    kafka_cert_file: File = setting("A client certificate.")
+    kafka_key_file: File = setting("Its private key.", needs="kafka_cert_file")
+    kafka_key_password: Password = setting("The key's password.", needs="kafka_cert_file")
+    # With no authority of one's own, anyone with a certificate from a public one would then pass.
+    kafka_check_hostname: Switch = setting("Verify host names.", True, needs="kafka_ca_file")
+    kafka_sasl_mechanism: Annotated[str | None, _MECHANISMS] = setting("How to log in.")
+    kafka_username: Name = setting("For PLAIN and SCRAM.", needs=_SASL)
+    kafka_password: Password = setting("The user's password.", needs=_SASL)
+    kafka_oauth_url: Annotated[str | None, Spelling("URL")] = setting("The token endpoint.", needs=_SASL)
+    kafka_oauth_client_id: Name = setting("The OAuth client.", needs=_SASL)
+    kafka_oauth_secret: Password = setting("The client's secret.", needs=_SASL)
+    kafka_oauth_scope: Name = setting("The scope to ask for.", needs=_SASL)
+    kafka_oauth_token_file: File = setting("A token, in place of a client.", needs=_SASL)
+    kafka_oauth_extensions: _Extensions = setting("Sent with the token.", (), needs=_SASL)
+    kafka_aws_region: Name = setting("The cluster's region, for AWS_MSK_IAM.", needs=_SASL)
 
-    redis_url: str = setting(SECRET_URL, "Where the state is kept.", "redis://localhost:6379/0")
-    redis_username: str | None = setting(NAME, "The ACL user.")
-    redis_password: Secret | None = setting(PASSWORD, "The user's password.")
-    redis_ca_file: Path | None = setting(FILE, "The authorities to trust.")
-    redis_cert_file: Path | None = setting(FILE, "A client certificate.")
-    redis_key_file: Path | None = setting(FILE, "Its private key.")
-    redis_key_password: Secret | None = setting(PASSWORD, "The key's password.")
-    redis_check_hostname: bool = setting(SWITCH, "Verify host names.", True)
-    redis_sentinels: tuple[str, ...] = setting(LIST, "The sentinels' addresses.", ())
-    redis_sentinel_master: str | None = setting(NAME, "Their name for the master.")
-    redis_sentinel_username: str | None = setting(NAME, "The user at the sentinels.")
-    redis_sentinel_password: Secret | None = setting(PASSWORD, "That user's password.")
+    redis_url: Annotated[str, SECRET_URL] = setting("Where the state is kept.", "redis://localhost:6379/0")
+    redis_username: Name = setting("The ACL user.")
+    redis_password: Password = setting("The user's password.")
+    redis_ca_file: File = setting("The authorities to trust.")
+    redis_cert_file: File = setting("A client certificate.")
+    redis_key_file: File = setting("Its private key.", needs="redis_cert_file")
+    redis_key_password: Password = setting("The key's password.", needs="redis_cert_file")
+    redis_check_hostname: Switch = setting("Verify host names.", True, needs="redis_ca_file")
+    redis_sentinels: _Addresses = setting("The sentinels' addresses.", (), needs="redis_sentinel_master")
+    redis_sentinel_master: Name = setting("Their name for the master.", needs="redis_sentinels")
+    redis_sentinel_username: Name = setting("The user at the sentinels.", needs="redis_sentinel_password")
+    redis_sentinel_password: Password = setting("That user's password.", needs="redis_sentinels")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "redis_url", Secret(self.redis_url[:]))
         self._check_kafka()
         self._check_redis()
+        for field in fields(self):
+            if field.metadata["needs"] and self._given(field.name):
+                self._require(variable(field.name), field.metadata["needs"])
 
     @property
     def allocations_topic(self) -> str:
@@ -111,33 +126,34 @@ class Access:
         return where | security_options(self)
 
     def _check_kafka(self) -> None:
-        if not self.kafka_brokers or not all(map(_is_address, self.kafka_brokers)):
-            raise InvalidInput("give the Kafka brokers as host:port, separated by commas")
-        protocol, mechanism = self.kafka_protocol, self.kafka_sasl_mechanism
-        chosen = f"{variable('kafka_security_protocol')}={protocol}"
-        self._check_tls("kafka", None if protocol.endswith("SSL") else chosen)
-        for name in (*_LOGIN, *_OAUTH, "kafka_aws_region"):
-            self._needs(name, "kafka_sasl_mechanism")
-        if not protocol.startswith("SASL"):
-            self._rule_out(chosen, "kafka_sasl_mechanism")
+        protocol = f"{variable('kafka_security_protocol')}={self.kafka_protocol}"
+        if not self.kafka_protocol.endswith("SSL"):
+            self._rule_out(protocol, *_tls_settings("kafka"))
+        if self.kafka_protocol.startswith("SASL"):
+            self._require(protocol, _SASL)
+            self._check_login()
+        else:
+            self._rule_out(protocol, _SASL)
+
+    def _check_login(self) -> None:
+        """Each way to log in needs some of the settings, may have others, and rules out the rest."""
+        way, optional = f"{variable(_SASL)}={self.kafka_sasl_mechanism}", []
+        if self.kafka_sasl_mechanism == "AWS_MSK_IAM":
+            needed = ["kafka_aws_region"]
+        elif self.kafka_sasl_mechanism != "OAUTHBEARER":
+            needed = ["kafka_username", "kafka_password"]
+        elif self.kafka_oauth_token_file:
+            needed, optional = ["kafka_oauth_token_file"], ["kafka_oauth_extensions"]
+            way = variable("kafka_oauth_token_file")
+        else:
+            needed = ["kafka_oauth_url", "kafka_oauth_client_id", "kafka_oauth_secret"]
+            optional = ["kafka_oauth_scope", "kafka_oauth_extensions"]
+        of_logins = {field.name for field in fields(self) if field.metadata["needs"] == _SASL}
+        self._rule_out(way, *of_logins.difference(needed, optional))
+        self._require(way, *needed)
+        if not self.kafka_oauth_url:
             return
-        self._require(chosen, "kafka_sasl_mechanism")
-        chosen = f"{variable('kafka_sasl_mechanism')}={mechanism}"
-        if mechanism == "AWS_MSK_IAM":
-            self._rule_out(chosen, *_LOGIN, *_OAUTH)
-            self._require(chosen, "kafka_aws_region")
-            return
-        self._rule_out(chosen, "kafka_aws_region")
-        if mechanism != "OAUTHBEARER":
-            self._rule_out(chosen, *_OAUTH)
-            self._require(chosen, *_LOGIN)
-            return
-        self._rule_out(chosen, *_LOGIN)
-        if self.kafka_oauth_token_file:
-            self._rule_out(variable("kafka_oauth_token_file"), *_OAUTH_CLIENT, "kafka_oauth_scope")
-            return
-        self._require(f"{chosen}, without {variable('kafka_oauth_token_file')},", *_OAUTH_CLIENT)
-        url = _split(self.kafka_oauth_url or "")
+        url = _split(self.kafka_oauth_url)
         local = url.scheme == "http" and url.hostname in ("localhost", "127.0.0.1", "::1")
         if not (url.scheme == "https" or local) or not url.hostname or "@" in url.geturl():
             raise InvalidInput(
@@ -146,8 +162,6 @@ class Access:
             )
 
     def _check_redis(self) -> None:
-        if not all(map(_is_address, self.redis_sentinels)):
-            raise InvalidInput("give the sentinels as host:port, separated by commas")
         url = _split(self.redis_url)
         if url.scheme == "unix":
             valid = url.path and (url.query or "db=0").removeprefix("db=").isdecimal()
@@ -160,37 +174,19 @@ class Access:
                 f"give {variable('redis_url')} like redis://user:password@host:6379/0 (rediss:// for TLS), "
                 "with no options, and with any / ? # or @ in the password percent-encoded"
             )
-        chosen = f"a {url.scheme}:// URL"
-        self._check_tls("redis", None if url.scheme == "rediss" else f"{chosen}; TLS is rediss://")
+        if url.scheme != "rediss":
+            self._rule_out(f"a {url.scheme}:// URL; TLS is rediss://", *_tls_settings("redis"))
         if url.scheme == "unix":
-            self._rule_out(chosen, "redis_sentinels")
+            self._rule_out("a unix:// URL", "redis_sentinels")
         if url.username:
             self._rule_out("a user in the Redis URL", "redis_username")
         if url.password:
             self._rule_out("a password in the Redis URL", "redis_password")
         elif url.username or self.redis_username:
             self._require("a Redis user", "redis_password")
-        self._needs("redis_sentinels", "redis_sentinel_master")
-        self._needs("redis_sentinel_master", "redis_sentinels")
-        self._needs("redis_sentinel_password", "redis_sentinels")
-        self._needs("redis_sentinel_username", "redis_sentinel_password")
-
-    def _check_tls(self, server: str, turned_off_by: str | None) -> None:
-        ca, cert, key, password, check_hostname = settings = _tls_settings(server)
-        if turned_off_by:
-            self._rule_out(turned_off_by, *settings)
-        self._needs(key, cert)
-        self._needs(password, cert)
-        if self._given(check_hostname):
-            # Otherwise anyone with a certificate from a public authority would pass.
-            self._require(f"{variable(check_hostname)}=false", ca)
 
     def _given(self, *settings: str) -> list[str]:
         return [f.name for f in fields(self) if f.name in settings and getattr(self, f.name) != f.default]
-
-    def _needs(self, name: str, other: str) -> None:
-        if self._given(name):
-            self._require(variable(name), other)
 
     def _require(self, cause: str, *settings: str) -> None:
         if missing := [variable(name) for name in settings if not self._given(name)]:
@@ -199,19 +195,6 @@ class Access:
     def _rule_out(self, cause: str, *settings: str) -> None:
         if given := self._given(*settings):
             raise InvalidInput(f"{variable(given[0])} does not go with {cause}")
-
-
-def from_environment(*prefixes: str) -> dict[str, Any]:
-    """The values of those ORTS_ variables whose setting's name starts with one of `prefixes`."""
-    flags = flags_of(Access)
-    return read_values(
-        flags, {name: os.environ.get(variable(name)) for name in flags if name.startswith(prefixes)}
-    )
-
-
-def _is_address(text: str) -> bool:
-    found = _ADDRESS.fullmatch(text)
-    return bool(found and 0 < int(found["port"] or 1) <= 65535)
 
 
 def _tls_settings(server: str) -> list[str]:

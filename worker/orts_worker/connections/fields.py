@@ -2,55 +2,43 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.times import format_duration, parse_duration
 
 _LONGEST_SECRET = 1 << 16
-_HIDDEN = "<secret>"
 
 
 class Secret(str):
-    """Text that does not print.
+    """Text that libraries take as it is, and that printing, formatting or logging hides."""
 
-    Libraries take it as the text that it is. Printing it, formatting it or logging it hides it.
-    """
+    def __repr__(self, *_: object) -> str:
+        return "<secret>"
 
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return _HIDDEN
-
-    def __str__(self) -> str:
-        return _HIDDEN
-
-    def __format__(self, _: str) -> str:
-        return _HIDDEN
+    __str__ = __format__ = __repr__
 
 
-class ValueType(NamedTuple):
-    """How one kind of value is read from text, and shown in the help."""
+class Spelling(NamedTuple):
+    """Annotates a setting's type with how it is read from text, and shown in the help."""
 
     metavar: str
     read: Callable[[str], object] = str
     show: Callable[[Any], str] = str
+    # A secret can also come from a file, whose setting has `_file` added to the name.
+    secret: bool = False
 
 
-class Flag(NamedTuple):
-    """One way to give a setting. `commands` are those that take it, or none if all do."""
-
-    setting: str
-    kind: ValueType
-    meaning: str
-    commands: tuple[str, ...]
-    hidden: bool = False
+def setting(meaning: str, default: object = None, *, needs: str = "", commands: str = "") -> Any:
+    """`needs` must be given with this setting. `commands` are those that take it, if not all do."""
+    declared = {"meaning": meaning, "needs": needs, "commands": commands.split()}
+    return dataclasses.field(default=default, metadata=declared)
 
 
-def setting(kind: ValueType, meaning: str, default: object = None, *, commands: tuple[str, ...] = ()) -> Any:
-    return dataclasses.field(default=default, metadata={Flag: Flag("", kind, meaning, commands)})
+def spelling(field: dataclasses.Field[Any]) -> Spelling:
+    found: Spelling = vars(field.type)["__metadata__"][0]
+    return found
 
 
 def variable(name: str) -> str:
@@ -61,101 +49,60 @@ def option(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def flags_of(settings: type[Any]) -> dict[str, Flag]:
-    """The flags of a dataclass. A secret has a second one, for a file, and the help shows one of the two."""
-    flags = {}
-    for field in dataclasses.fields(settings):
-        name = field.name
-        flags[name] = flag = field.metadata[Flag]._replace(setting=name)
-        if flag.kind is PASSWORD:
-            flags[name] = flag._replace(hidden=True)
-            flags[f"{name}_file"] = flag._replace(kind=_SECRET_FILE)
-        elif flag.kind is SECRET_URL:
-            flags[name] = flag._replace(meaning=f"{flag.meaning} Or {option(name)}-file.")
-            flags[f"{name}_file"] = flag._replace(kind=_SECRET_FILE, hidden=True)
-    return flags
-
-
-def read_values(flags: Mapping[str, Flag], given: Mapping[str, str | None]) -> dict[str, Any]:
-    """Each setting's value, from the text given for its flag. Empty text counts as not given."""
+def read_values(settings: type[Any], given: Mapping[str, str | None]) -> dict[str, Any]:
+    """The values of a dataclass's settings, from the text given for each name. Empty text is not given."""
     values: dict[str, Any] = {}
-    for name, text in given.items():
-        if not text:
-            continue
-        flag = flags[name]
-        if flag.setting in values:
-            raise InvalidInput(f"give {variable(flag.setting)} or {variable(flag.setting)}_FILE, not both")
+    for field in dataclasses.fields(settings):
+        name, spelled = field.name, spelling(field)
+        text, file = given.get(name), spelled.secret and given.get(f"{name}_file")
+        if text and file:
+            raise InvalidInput(f"give {variable(name)} or {variable(name)}_FILE, not both")
         try:
-            values[flag.setting] = flag.kind.read(text if flag.kind is PASSWORD else text.strip())
-        except InvalidInput as error:
-            raise InvalidInput(f"{option(name)} ({variable(name)}): {error}") from None
+            if file:
+                values[name] = _secret_in(file.strip())
+            elif text:
+                values[name] = spelled.read(text if spelled.secret else text.strip())
+        except (InvalidInput, OSError) as error:
+            # A secret is easily put where its file's name belongs, so the name is not repeated.
+            cause = f"cannot read the file: {error.strerror}" if isinstance(error, OSError) else error
+            name += "_file" if file else ""
+            raise InvalidInput(f"{option(name)} ({variable(name)}): {cause}") from None
     return values
 
 
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
+def one_of(*choices: str) -> Spelling:
+    def read(text: str) -> str:
+        for choice in choices:
+            if text.lower() == choice.lower():
+                return choice
+        raise InvalidInput(f"choose one of {', '.join(choices)}")
+
+    return Spelling("|".join(choices), read)
 
 
-def _whole_number(text: str) -> int:
-    if not re.fullmatch(r"\d{1,18}", text):
-        raise InvalidInput(f"{text!r} is not a whole number")
-    return int(text)
+def split_list(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
 
 
-def _one_of(choices: Sequence[str], text: str) -> str:
-    for choice in choices:
-        if text.lower() == choice.lower():
-            return choice
-    raise InvalidInput(f"choose one of {', '.join(choices)}")
-
-
-def _pairs(text: str) -> tuple[tuple[str, str], ...]:
-    # As RFC 7628 allows them.
-    pairs = [re.fullmatch(r"(?!auth=)([A-Za-z]+)=([ -~]+)", pair) for pair in _names(text)]
-    if not all(pairs):
-        raise InvalidInput("give name=value, separated by commas")
-    return tuple((pair[1], pair[2]) for pair in pairs if pair)
+def _is_true(text: str) -> bool:
+    return one_of("true", "false").read(text) == "true"
 
 
 def _readable(text: str) -> Path:
-    try:
-        Path(text).open().close()
-    except OSError as error:
-        raise _unreadable(error) from None
+    Path(text).open().close()
     return Path(text)
 
 
 def _secret_in(file: str) -> Secret:
-    try:
-        with Path(file).open(encoding="utf-8") as lines:
-            text = lines.read(_LONGEST_SECRET + 1).rstrip("\n")
-    except OSError as error:
-        raise _unreadable(error) from None
-    except ValueError:
-        text = ""
-    if not 0 < len(text) <= _LONGEST_SECRET or "\n" in text:
+    with Path(file).open(encoding="utf-8", errors="replace") as lines:
+        text = lines.read(_LONGEST_SECRET + 1).rstrip("\n")
+    if len(text) > _LONGEST_SECRET or not re.fullmatch("[^\n\ufffd]+", text):
         raise InvalidInput(f"{file} must hold one line of text")
     return Secret(text)
 
 
-def _unreadable(error: OSError) -> InvalidInput:
-    # A secret is easily put where its file's name belongs, so the name is not repeated.
-    return InvalidInput(f"cannot read the file: {error.strerror}")
-
-
-def choice(choices: Sequence[str]) -> ValueType:
-    return ValueType("NAME", lambda text: _one_of(choices, text))
-
-
-NAME = ValueType("NAME")
-NUMBER = ValueType("N", _whole_number)
-DURATION = ValueType("DURATION", parse_duration, format_duration)
-LIST = ValueType("A,B", _names, ",".join)
-PAIRS = ValueType("A=B", _pairs)
-SWITCH = ValueType(
-    "BOOL", lambda text: _one_of(("true", "false"), text) == "true", lambda on: str(on).lower()
-)
-FILE = ValueType("FILE", _readable)
-PASSWORD = ValueType("TEXT", Secret)
-SECRET_URL = ValueType("URL", Secret)
-_SECRET_FILE = ValueType("FILE", _secret_in)
+Name = Annotated[str | None, Spelling("NAME")]
+File = Annotated[Path | None, Spelling("FILE", _readable)]
+Password = Annotated[Secret | None, Spelling("TEXT", Secret, secret=True)]
+Switch = Annotated[bool, Spelling("BOOL", _is_true, lambda on: str(on).lower())]
+SECRET_URL = Spelling("URL", lambda text: Secret(text.strip()), secret=True)
