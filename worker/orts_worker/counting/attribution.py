@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orts_worker.counting.schedule import GOAL_NUMBER
+from orts_worker.counting.schedule import GOAL_NUMBER, NEVER
 from orts_worker.counting.table import (
     NO_ROWS,
     Column,
@@ -19,12 +19,13 @@ from orts_worker.counting.table import (
     first_of_each,
     grouping_order,
     matching,
-    ranked_groups,
+    shared_places,
 )
 from orts_worker.counting.terms import CountingRules
 from orts_worker.messages.times import SECOND
 
 _METRIC_BITS = 16
+_FEWEST_TO_LUMP = 2_000
 
 
 class Fate(IntEnum):
@@ -102,22 +103,20 @@ def first_exposures(exposures: Table, remembered: Table, terms: CountingRules) -
     rows = exposures.where(~is_remembered(exposures, remembered, terms))
     if not rows:
         return NO_ROWS
-    rows, counts = _in_order(rows, terms)
-    group = counts.cumsum()
-    time, arm = rows["time"], rows["arm"]
-    era = terms.era_of(rows["owner"], time)
-    start = terms.start_of(era, time)
-    two_arms = np.zeros(len(rows), np.bool_)
+    era = terms.era_of(rows["owner"], rows["time"])
+    counts, two_arms = np.ones(len(rows), np.bool_), np.zeros(len(rows), np.bool_)
+    rows = rows.replace(era=era, start=terms.start_of(era, rows["time"]))
     # Most people have one row. The others are taken in rounds, one for each time that they count.
-    (undecided,) = (~(counts & np.append(counts[1:], True))).nonzero()
+    undecided, groups = _rivals(rows, terms)
     while len(undecided):
-        first = first_of_each(group[undecided])
+        first = first_of_each(groups)
         head = undecided[first][first.cumsum() - 1]
-        counts[head] = True
-        repeat = first | (time[undecided] < terms.forgotten_at(rows["owner"][head], start[head]))
-        two_arms[head[repeat & (arm[undecided] != arm[head])]] = True
-        undecided = undecided[~repeat]
-    return rows.replace(era=era, start=start, two_arms=two_arms).where(counts)
+        repeat = rows["time"][undecided] < terms.forgotten_at(rows["owner"][head], rows["start"][head])
+        repeat &= ~first
+        counts[undecided[repeat]] = False
+        two_arms[head[repeat & (rows["arm"][undecided] != rows["arm"][head])]] = True
+        undecided, groups = undecided[later := ~(first | repeat)], groups[later]
+    return rows.replace(two_arms=two_arms).where(counts)
 
 
 def is_remembered(exposures: Table, remembered: Table, terms: CountingRules) -> Mask:
@@ -146,11 +145,38 @@ def could_matter(new: Table, held: Table, terms: CountingRules, none_forgotten: 
         back = (time - terms.remember.take(owner)) // SECOND * SECOND + SECOND - 1
         keys.append(np.where(ahead, terms.start_of(terms.era_of(owner, back), back), -1))
     key = fingerprint(*keys)
-    # On a tie the held row goes first, and the new one is its repeat.
-    order, first = ranked_groups(key, lambda places: 2 * time.take(places) + (places >= len(held)))
+    order = grouping_order(key)
+    first, time = first_of_each(key.take(order)), time.take(order)
+    group = first.cumsum()
+    least = np.full(len(rows) + 1, NEVER)
+    np.minimum.at(least, group, time)
+    # On a tie the held row comes first, and the new one is its repeat.
+    (tied,) = (time == least.take(group)).nonzero()
     earliest = np.zeros(len(rows), np.bool_)
-    earliest[order] = first
+    earliest[order.take(tied.compress(first_of_each(group.take(tied))))] = True
     return earliest[len(held) :]
+
+
+def lumped(counted: Table, terms: CountingRules) -> Table:
+    """Keep one of the counted units that no tally tells apart, with the number of the `others`.
+
+    It is done only where they are of few kinds, which can then be counted with no sort.
+    """
+    if len(counted) < _FEWEST_TO_LUMP:
+        return counted
+    batch = terms.batch_of(counted["era"], counted["start"])
+    kind = batch - batch.min()
+    kinds = int(kind.max()) + 1
+    for name in filter(counted.__contains__, ("era", "cell", "arm", "two_arms")):
+        kinds *= (size := int(counted[name].max()) + 1)
+        if kinds > 2 * len(counted):
+            return counted
+        kind *= size
+        kind += counted[name]
+    units, example = np.bincount(kind), np.empty(kinds, np.intp)
+    example[kind] = np.arange(len(kind))
+    (met,) = units.nonzero()
+    return counted.take(example.take(met)).replace(others=units.take(met) - 1)
 
 
 def _groups(rows: Table, terms: CountingRules) -> Column:
@@ -158,16 +184,28 @@ def _groups(rows: Table, terms: CountingRules) -> Column:
     return groups
 
 
-def _in_order(rows: Table, terms: CountingRules) -> tuple[Table, Mask]:
-    """By person and experiment, the first of each marked, and then by time and the order of the arms."""
-    order, first = ranked_groups(_groups(rows, terms), rows["time"].take)
-    same_time = ~first_of_each(rows["time"].take(order)) & ~first
+def _rivals(rows: Table, terms: CountingRules) -> tuple[Index, Column]:
+    """The places of the rows that share a person and an experiment, and a number for that pair.
+
+    They are in order of that number, and then of time and arm.
+    """
+    places = shared_places(rows["person"])
+    if not len(places):
+        return places, places
+    groups = _groups(rows, terms).take(places)
+    order = grouping_order(groups)
+    first = first_of_each(groups.take(order))
+    order = order.compress(~(first & np.append(first[1:], True)))
+    order = order.take(rows["time"].take(places.take(order)).argsort())
+    order = order.take(grouping_order(groups.take(order)))
+    places, groups = places.take(order), groups.take(order)
+    same_time = ~first_of_each(rows["time"].take(places), groups)
     if same_time.any():
         # Ties are broken in full, or two evaluations of one person could choose different rows.
         (tied,) = (same_time | np.append(same_time[1:], False)).nonzero()
-        keys = [rows[name].take(order[tied]) for name in ("cell", "device", "unit", "arm")]
-        order[tied] = order[tied[np.lexsort([*keys, (~same_time).cumsum()[tied]])]]
-    return rows.take(order), first
+        keys = [rows[name].take(places[tied]) for name in ("cell", "device", "unit", "arm")]
+        places[tied] = places[tied[np.lexsort([*keys, (~same_time).cumsum()[tied]])]]
+    return places, groups
 
 
 def _as_exposures(remembered: Table, terms: CountingRules) -> Table:

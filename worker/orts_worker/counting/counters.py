@@ -81,10 +81,11 @@ class Counters:
         counted, _, fates = contribution
         if counted:
             changeable = counted["start"] >= terms.horizon.take(counted["owner"])
-            owner = counted["owner"][changeable]
-            self.table[:, Counter.UNITS] += sign * self._by_owner(owner)
-            in_two_arms = counted["owner"][changeable & counted["two_arms"]]
-            self.table[:, Counter.IN_TWO_ARMS] += sign * self._by_owner(in_two_arms)
+            units = (counted["others"] + 1) * changeable
+            for counter, own in ((Counter.UNITS, units), (Counter.IN_TWO_ARMS, units * counted["two_arms"])):
+                self.table[:, counter] += sign * np.bincount(counted["owner"], own, len(self)).astype(
+                    np.int64
+                )
         if fates:
             cells = np.bincount(fates["owner"] * len(Fate) + fates["fate"], minlength=len(self) * len(Fate))
             self.table[:, : len(Fate)] += sign * cells.reshape(-1, len(Fate))

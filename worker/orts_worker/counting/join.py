@@ -9,13 +9,28 @@ from msgspec import Struct
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import conversion_rows, count_conversions, exposure_rows, unseen
-from orts_worker.counting.attribution import Contribution, People, attribute, could_matter, is_remembered
+from orts_worker.counting.attribution import (
+    Contribution,
+    People,
+    attribute,
+    could_matter,
+    is_remembered,
+    lumped,
+)
 from orts_worker.counting.counters import Counter, Counters
 from orts_worker.counting.enrolment import Enrolment
-from orts_worker.counting.identity import Graph, as_links
+from orts_worker.counting.identity import as_links
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among, places_in_union
+from orts_worker.counting.table import (
+    NO_ROWS,
+    Column,
+    Table,
+    distinct,
+    is_among,
+    places_in_union,
+    shared_places,
+)
 from orts_worker.counting.tallies import Tallies, as_changes, metrics_in, net
 from orts_worker.counting.terms import CountingRules
 from orts_worker.counting.units import Units, as_people, last_used, touched
@@ -153,7 +168,7 @@ class Join:
             if not len(suspects := units.identity.implausible(graph, exposed)):
                 break
             self.distrust(suspects)
-        exposures, conversions = self._useful(exposures, held, graph), unseen(conversions, held.conversions)
+        exposures, conversions = self._useful(exposures, held), unseen(conversions, held.conversions)
         if not (exposures or conversions or news):
             return
         old = touched(held, graph, People(exposures, NO_ROWS, conversions), places[2], terms)
@@ -255,6 +270,7 @@ class Join:
             self.tallies.forget(enrolment.number, before=NEVER)
 
     def _counted(self, contribution: Contribution, sign: int) -> Table:
+        contribution = contribution._replace(counted=lumped(contribution.counted, self.terms))
         self.counters.tally(contribution, sign, self.terms)
         return as_changes(contribution, sign)
 
@@ -285,7 +301,7 @@ class Join:
         devices: Column = np.concatenate([each["device"].astype(np.uint64) for each in rows])
         return devices.compress(devices != 0)
 
-    def _useful(self, exposures: Table, held: People, graph: Graph) -> Table:
+    def _useful(self, exposures: Table, held: People) -> Table:
         """Drop the exposures that are repeats whatever comes later."""
         terms = self.terms
         if held.remembered:
@@ -293,9 +309,8 @@ class Join:
             # A signed-in one is kept, since its account may turn out to be many people's.
             known = is_remembered(next(by_id), next(by_id), terms) & (exposures["device"] == 0)
             exposures = exposures.where(~known)
-        places = np.concatenate([exposures["place"], held.exposures["place"]])
-        shared = np.bincount(places, minlength=len(graph.ids)) > 1
-        if not len(rivals := shared.take(exposures["place"]).nonzero()[0]):
+        rivals = shared_places(np.concatenate([exposures["place"], held.exposures["place"]]))
+        if not len(rivals := rivals[: rivals.searchsorted(len(exposures))]):
             return exposures
         # A batch starts less than its length before its earliest exposure.
         earliest = self.counters[Counter.EARLIEST_EXPOSURE] - terms.longest_batch

@@ -57,6 +57,8 @@ class _Run:
     def find(self, units: Column) -> tuple[Index, Index]:
         """The places of equal pairs, in sorted `units` and in the run."""
         own = self.rows["unit"]
+        if own[0] > units[-1] or own[-1] < units[0]:
+            return np.empty(0, np.intp), np.empty(0, np.intp)
         if len(own) < max(_FILTERED_RUN, len(units) // 2) or len(units) < _FILTERED_RUN // 128:
             return equal_pairs(units, own)
         bits = self._bits(units)

@@ -1,6 +1,6 @@
 """Rows held as numpy columns, and the few searches and sorts that counting is made of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
@@ -134,6 +134,11 @@ def distinct(values: Column) -> Column:
     return ordered.compress(first_of_each(ordered))
 
 
+def shared_places(numbers: Index) -> Index:
+    """The places of the numbers that occur more than once. They are from 0 up, and none is large."""
+    return (np.bincount(numbers) > 1).take(numbers).nonzero()[0]
+
+
 def is_among(values: Column, ordered: Column) -> Mask:
     if not len(ordered):
         return np.zeros(len(values), np.bool_)
@@ -152,21 +157,6 @@ def grouping_order(keys: Column) -> Index:
     packed.sort()
     packed &= (np.uint64(1) << bits) - np.uint64(1)
     return packed.view(np.int64)
-
-
-def ranked_groups(keys: Column, rank: Callable[[Index], Column]) -> tuple[Index, Mask]:
-    """Order rows by key and then by `rank` of their places, and mark the first of each key.
-
-    Most keys have one row, and only the others are ranked.
-    """
-    order = grouping_order(keys)
-    ordered = keys.take(order)
-    first = first_of_each(ordered)
-    (shared,) = (~(first & np.append(first[1:], True))).nonzero()
-    if len(shared):
-        by_rank = shared.take(rank(order.take(shared)).argsort())
-        order[shared] = order.take(by_rank.take(grouping_order(first.cumsum().take(by_rank))))
-    return order, first
 
 
 def places_in_union(columns: Sequence[Column]) -> tuple[Column, list[Index]]:

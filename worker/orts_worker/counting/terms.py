@@ -66,6 +66,7 @@ class CountingRules:
                 self.longest_batch[number] = max(era.batch for era in enrolment.schedule.eras)
                 self.follow(enrolment)
         self._era_keys, self._era_starts, self._batch = np.array(eras, np.int64).reshape(-1, 3).T.copy()
+        self._only_batch = eras[0][2] if len({batch for *_, batch in eras}) == 1 else 0
         last = np.append(first_of_each(self._era_keys >> _TIME_BITS)[1:], True)[: len(eras)]
         self._era_ends = np.where(last, NEVER, np.roll(self._era_starts, -1))
         self._users = np.array(users, np.intp).reshape(-1, 2).T
@@ -86,14 +87,21 @@ class CountingRules:
         eras: Index = self._era_keys.searchsorted(keys, "right") - 1
         return eras
 
+    def batch_of(self, era: Index, time: Column) -> Column:
+        """A number that tells each time's batch from the others of its era."""
+        numbers: Column = time // self._batch_length(era)
+        return numbers
+
     def start_of(self, era: Index, time: Column) -> Column:
         """The start of each time's batch."""
-        starts: Column = np.maximum(time - time % self._batch.take(era), self._era_starts.take(era))
+        starts: Column = np.maximum(
+            self.batch_of(era, time) * self._batch_length(era), self._era_starts.take(era)
+        )
         return starts
 
     def length_of(self, era: Index, start: Column) -> Column:
         """Of the batches with these starts."""
-        batch = self._batch.take(era)
+        batch = self._batch_length(era)
         lengths: Column = np.minimum(batch - start % batch, self._era_ends.take(era) - start)
         return lengths
 
@@ -114,6 +122,10 @@ class CountingRules:
         floors = np.full(goals, NEVER)
         np.minimum.at(floors, self._users[0], self.horizon[self._users[1]])
         return floors
+
+    def _batch_length(self, era: Index) -> Column | int:
+        # numpy divides by one number many times faster than by a column.
+        return self._only_batch or self._batch.take(era)
 
 
 def _parts_of(enrolment: Enrolment, goals: Mapping[str, int]) -> list[tuple[int, int, int, bool, float]]:

@@ -106,6 +106,8 @@ def touched(held: People, graph: Graph, new: People, linked: Index, terms: Count
 
     An exposure touches its person in one experiment, and a conversion or a link touches them in all.
     """
+    if not any(held):
+        return held
     if graph.links and (graph.links["joined_before"] & ~graph.links["joins"]).any():
         # A device has passed from one account to another, whose ids are not among the new rows'.
         return held
