@@ -1,6 +1,7 @@
 """All that a set of files held, in one form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -133,6 +134,7 @@ def _append(frames: list[pl.DataFrame], rows: pl.DataFrame, *optional: str) -> N
     frames.append(rows.select(name for name in (*frames[0].columns, *optional) if name in rows))
 
 
+_Part = TypeVar("_Part")
 _Label = TypeVar("_Label", bound=tuple[str, ...])
 
 
@@ -144,6 +146,15 @@ def relabelled(
     for used in rows[column].unique().sort():
         new[used] = known.setdefault(labels[used], len(known))
     return rows.lazy().with_columns(pl.lit(pl.Series(column, new)).gather(pl.col(column))).collect()
+
+
+def read_ahead(parts: Iterator[_Part]) -> Iterator[_Part]:
+    """Make the next part on another core while this one is used."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(lambda: next(parts, None))
+        while (part := coming.result()) is not None:
+            coming = thread.submit(lambda: next(parts, None))
+            yield part
 
 
 def usual_batch(times: pl.Series) -> int:

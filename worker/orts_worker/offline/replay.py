@@ -22,12 +22,12 @@ from orts_worker.offline.reading.fields import apply_demand
 from orts_worker.offline.reading.files import read_files
 from orts_worker.offline.reading.formatted import read_formatted
 from orts_worker.offline.reading.options import ReadOptions
-from orts_worker.offline.recording import Recording
+from orts_worker.offline.recording import Recording, read_ahead
 from orts_worker.offline.uncounted import note_distrusted, note_uncounted
 from orts_worker.views.subject import Past, Subject
 
 # The engine counts fastest in parts of about this size, whose columns stay in the processor's cache.
-_PART_ROWS = 1 << 17
+_PART_ROWS = 1 << 18
 _MOST_PART_BITS = 9
 _PART_BATCHES = 250
 
@@ -74,6 +74,7 @@ def replay_files(
     if not options.format:
         apply_demand(recording, Demand.of(definitions))
     runner = Runner(definitions, now=recording.start)
+    runner.advance(recording.start)
     _feed(runner, recording, notes, progress)
     runner.advance(recording.end)
     runner.finish()
@@ -122,7 +123,7 @@ def _feed(runner: Runner, recording: Recording, notes: ReadingNotes, progress: P
     task = progress.add_task("Replaying", total=len(recording))
     rows = [frame["row"] for frame in recording.frames]
     rows.append(pl.Series([batch.row for batch in recording.counts], dtype=pl.Int64))
-    for part in _parts(recording):
+    for part in read_ahead(_parts(recording)):
         if rejections := runner.feed(part):
             places, causes = zip(*rejections, strict=True)
             for row, cause in zip(pl.concat(rows, rechunk=False).gather(list(places)), causes, strict=True):

@@ -212,9 +212,13 @@ def _leave_out_nameless(table: InputTable) -> None:
 def _leave_out_placeholders(table: InputTable, column: str, placeholders: Collection[str]) -> None:
     texts = pl.Series(sorted(placeholders))
     ids = table.options.as_ids(texts)
-    if (chosen := table.rows[column].is_in(ids.implode())).any():
-        table.notes.placeholders.update(table.rows[column].filter(chosen).replace_strict(ids, texts))
-        table.leave_out(pl.lit(chosen), "the id is a placeholder")
+    # A join is twice as fast as `is_in`.
+    met = (
+        table.rows.lazy().join(pl.LazyFrame({column: ids, "text": texts}), on=column).select("text").collect()
+    )
+    if len(met):
+        table.notes.placeholders.update(met["text"].sort())
+        table.leave_out(pl.col(column).is_in(ids.implode()), "the id is a placeholder")
 
 
 def _name_guests(table: InputTable) -> None:

@@ -17,8 +17,6 @@ from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.recording import Recording, RecordingBuilder
 from orts_worker.stream import wall
 
-_RUN_BYTES = 1 << 23
-
 
 def read_formatted(paths: Sequence[Path], options: ReadOptions, notes: ReadingNotes) -> Recording:
     """A line that the worker would reject is left out, with the same cause."""
@@ -48,7 +46,7 @@ def lines_of(
             )
         with explained(file.path):
             first = number_lines(file, notes)
-            for block in blocks(file, _RUN_BYTES):
+            for block in blocks(file):
                 lines = block.removesuffix(b"\n").split(b"\n")
                 if filled := [at for at, line in enumerate(lines) if line and not line.isspace()]:
                     yield [first + at for at in filled], [lines[at] for at in filled]

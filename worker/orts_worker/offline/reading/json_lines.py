@@ -20,7 +20,7 @@ from orts_worker.offline.reading.table import InputTable
 _Value = TypeVar("_Value")
 _MESSAGE_TYPES = ("exposure", "conversion", "link", "counts")
 _MESSAGE_KEYS = ("type", "experiment", "arm", "unit", "time", "goal", "value", "id", "other")
-_BLOCK_BYTES = 1 << 24
+_BLOCK_BYTES = 1 << 23
 _SAMPLE_BYTES = 1 << 18
 _MOST_KEYS = 10_000
 _OBJECT, _ARRAY = msgspec.json.Decoder(dict[str, Any]), msgspec.json.Decoder(list[msgspec.Raw])
@@ -74,20 +74,22 @@ class JsonTable(InputTable):
         super().__init__(file, options, notes, list(dict.fromkeys([*keys, *file.partitions])), pl.LazyFrame())
 
     def chunks(self, positions: Sequence[int], most: int | None = None) -> Iterator[pl.DataFrame]:
-        row = self._first_row
+        first = self._first_row
         with explained(self):
             for block in [self._head] if most else blocks(self.file):
-                ends = np.append(np.flatnonzero(np.frombuffer(block, np.uint8)[:-1] == ord("\n")), len(block))
-                # polars passes over blank lines, and the shortest object takes three bytes with its line end.
-                rows, cells = row + np.flatnonzero(np.diff(ends, prepend=-1) > 2), None
+                cells, ends = None, np.frombuffer(block, np.uint8)[:-1] == ord("\n")
                 with suppress(pl.exceptions.PolarsError):
                     cells = self._columns_of(block, positions)
+                rows = np.arange(lines := np.count_nonzero(ends) + 1)
+                if cells is not None and len(cells) < lines:
+                    # polars passes over blank lines. The shortest object takes three bytes with its line end.
+                    rows = np.flatnonzero(np.diff(np.flatnonzero(ends), prepend=-1, append=len(block)) > 2)
                 if cells is None or (not most and (len(cells) != len(rows) or cells["arms"].count())):
-                    flat = self._flat_objects(block, row)
-                    rows = np.array(list(flat), np.int64)
+                    flat = self._flat_objects(block, first)
+                    rows = np.array(list(flat), np.int64) - first
                     cells = self._columns_of(_encode_lines(flat.values()), positions)
-                yield cells.with_columns(row=rows).drop("arms")
-                row += len(ends)
+                yield cells.with_columns(row=first + rows).drop("arms")
+                first += int(lines)
 
     def _columns_of(self, lines: bytes, positions: Sequence[int]) -> pl.DataFrame:
         """An object or a list in a cell comes as its JSON."""

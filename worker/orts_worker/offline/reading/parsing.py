@@ -2,8 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 
@@ -15,6 +13,7 @@ from orts_worker.offline.reading.inputs import explained
 from orts_worker.offline.reading.numbers import NOTHING, read_numbers
 from orts_worker.offline.reading.table import FIELD, FURTHER, OVERFLOW, InputTable, Names
 from orts_worker.offline.reading.times import quick_times, read_times
+from orts_worker.offline.recording import read_ahead
 
 _MOST_LABELS = 200_000
 _IDS = ("unit", "other", "id")
@@ -33,7 +32,7 @@ def parse(table: InputTable) -> bool:
     positions = sorted({positions[0] for positions in table.columns.values()})
     with explained(table):
         chunks = [
-            _parse_chunk(table, chunk, labels) for chunk in _read_ahead(table.chunks(positions)) if len(chunk)
+            _parse_chunk(table, chunk, labels) for chunk in read_ahead(table.chunks(positions)) if len(chunk)
         ]
         if not any(map(len, chunks)):
             return False
@@ -54,15 +53,6 @@ def parse(table: InputTable) -> bool:
         if fields := [role for role in table.columns if role.startswith(FIELD)]:
             table.rows = table.rows.drop(fields).with_columns(fields=as_objects(table.rows.select(fields)))
     return True
-
-
-def _read_ahead(chunks: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Read the next chunk on another core while this one is typed."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, chunks, None)
-        while (chunk := coming.result()) is not None:
-            coming = thread.submit(next, chunks, None)
-            yield chunk
 
 
 def _is_number(role: str) -> bool:
@@ -89,11 +79,11 @@ def _parse_chunk(table: InputTable, chunk: pl.DataFrame, labels: dict[int, int])
     hashes = (pl.col(role).hash(seed) * (2 * seed + 1) for seed, role in enumerate(named))
     typed = {"label": pl.sum_horizontal(pl.lit(0, pl.UInt64), *hashes)}
     for role in filter(table.has, _IDS):
-        text = pl.col(role).str.strip_chars() if table.padded else pl.col(role)
-        typed[role] = pl.when(text != "").then(table.options.as_ids(text))
+        typed[role] = pl.when(pl.col(role) != "").then(table.options.as_ids(pl.col(role)))
     for role in filter(table.has, _TIMES):
         typed |= {role: quick_times(cells[role]), f"{role}_text": pl.col(role)}
-    cells = cells.lazy().with_columns(**typed).collect()
+    trimmed = [pl.col(role).str.strip_chars() for role in _IDS if table.has(role) and table.padded]
+    cells = cells.lazy().with_columns(trimmed).with_columns(**typed).collect()
     for role in filter(table.has, _TIMES):
         text = pl.when(pl.col(role).is_null()).then(f"{role}_text").cast(pl.String).alias(f"{role}_text")
         unread = cells[role].count() < cells[f"{role}_text"].count()
