@@ -2,7 +2,6 @@
 
 import json
 import struct
-from collections import Counter
 
 import pytest
 from aiokafka import TopicPartition
@@ -12,7 +11,6 @@ from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 from orts_worker.connections.record_batches import FetchedBytes, PartitionRecords, RecordBatches
 from orts_worker.engine.router import Router
 from orts_worker.messages.formats import decoder_for
-from orts_worker.stream.ingest.partitions import PartitionReader
 from orts_worker.stream.ingest.reading import Reading
 
 PARTITION = TopicPartition("events", 0)
@@ -40,9 +38,14 @@ def batch(magic, offsets, codec=0):
 def fetch(data, start, packed):
     trails = {}
     fetched = PartitionRecords(trails, packed, PARTITION, FetchedBytes(data), [], start, None, None, True, 1)
-    records = [each for own in fetched for some in own.unpack() for each in some] if packed else list(fetched)
+    records = list(fetched)
+    position, damage = fetched.next_fetch_offset, trails[PARTITION].unreadable
+    if packed:
+        [own] = records
+        records = [each for some in own.unpack() for each in some]
+        position, damage = own.offsets.stop, own.damage
     assert all(record.value == b"%d" % record.offset for record in records)
-    return [record.offset for record in records], fetched.next_fetch_offset, trails[PARTITION].unreadable
+    return [record.offset for record in records], position, damage
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -59,6 +62,15 @@ def test_reading_stops_before_a_damaged_batch(magic, packed):
     assert (offsets, position, damage.offsets) == ([0, 1], 2, range(2, 3))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("byte", "value"), [(22, 0x30), (24, 0x7F), (26, 0)])
+def test_a_damaged_head_neither_hides_its_batch_nor_costs_the_next(byte, value, packed):
+    damaged = bytearray(batch(2, [2, 3]))
+    damaged[byte] = value
+    offsets, position, damage = fetch(batch(2, [0, 1]) + damaged + batch(2, [4]), 0, packed)
+    assert (offsets, position, damage.offsets) == ([0, 1], 2, range(2, 4))
+
+
 def test_damage_beyond_the_wanted_offsets_is_not_met():
     batches = [(0, 2, memoryview(batch(2, [0, 1]))), (2, 3, memoryview(batch(2, [2], codec=1)[:-4]))]
     for stop, damaged in (2, False), (3, True):
@@ -68,12 +80,12 @@ def test_damage_beyond_the_wanted_offsets_is_not_met():
 
 
 def test_rejections_keep_their_offsets_across_gaps_and_beside_a_partition_with_nothing_wanted():
-    data, fetched = batch(2, [3, 7]) + batch(2, [8, 9], codec=1) + batch(2, [30]), {}
+    data, fetched = batch(2, [3, 7]) + batch(2, [8, 9], codec=1) + batch(2, [30]), []
     for number, offsets in enumerate([range(4, 31), range(0), range(9)]):
         partition = TopicPartition("events", number)
         [own] = PartitionRecords({}, True, partition, FetchedBytes(data), [], 0, None, None, True, 1)
         own.offsets = offsets
-        fetched[PartitionReader(partition, 0, 0)] = own
-    _, rejected = Reading("events", fetched, decoder_for("native"), Router(1), 0).route(Counter())
+        fetched.append(own)
+    rejected = Reading("events", fetched, decoder_for("native"), Router(1), 0).rejected
     found = [(each["partition"], each["offset"], each["record"]) for each in map(json.loads, rejected)]
     assert found == [(0, n, str(n)) for n in (7, 8, 9, 30)] + [(2, n, str(n)) for n in (3, 7, 8)]

@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 
 import pytest
 from aiokafka import TopicPartition
@@ -8,7 +7,6 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from orts_worker.connections.record_batches import RecordBatches
 from orts_worker.engine.router import Router
 from orts_worker.messages.formats import decoder_for
-from orts_worker.stream.ingest.partitions import PartitionReader
 from orts_worker.stream.ingest.reading import Reading
 from orts_worker.stream.ingest.rejections import RejectionWatch
 from tests.plain import T0, exposure
@@ -26,18 +24,12 @@ def watched(preset, *rounds):
     decoder = decoder_for(preset)
     watch = RejectionWatch("events", decoder)
     for messages in rounds:
-        builder, outcomes, size = (
-            DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 1 << 24),
-            Counter(),
-            len(messages),
-        )
+        builder, size = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 1 << 24), len(messages)
         for offset, message in enumerate(messages):
             builder.append(offset, T0, None, json.dumps(message).encode(), [])
         partition, batch = TopicPartition("events", 0), (0, size, memoryview(builder.build()))
-        fetched = {PartitionReader(partition, 0, size): RecordBatches(partition, range(size), [batch])}
-        reading = Reading("events", fetched, decoder, Router(1), NOW)
-        _, rejected = reading.route(outcomes)
-        watch.add(reading.sample, outcomes, rejected, NOW)
+        fetched = [RecordBatches(partition, range(size), [batch])]
+        watch.add(Reading("events", fetched, decoder, Router(1), NOW))
     return watch
 
 

@@ -9,19 +9,22 @@ from zlib import crc32
 
 from aiokafka import TopicPartition
 from aiokafka.consumer import fetcher
-from aiokafka.record.default_records import _DefaultRecordBatchPy
-from aiokafka.record.memory_records import MemoryRecords
+from aiokafka.record.default_records import DefaultRecordBatch, _DefaultRecordBatchPy
+from aiokafka.record.legacy_records import LegacyRecordBatch
 from aiokafka.record.util import decode_varint
 from fastcrc.crc32 import iscsi as crc32c
 
 from orts_worker.connections.errors import UnreadableBatch
 
-# A batch begins with its first offset, the length of the rest, its leader epoch, its format, the checksum
-# of all that follows, its attributes, and how far its last offset is from its first.
-_HEAD = struct.Struct(">qiibIhi")
-_BEFORE_LENGTH, _BEFORE_CHECKED, _SHORTEST = 12, 21, 14
+# A batch begins with its first offset, the length of the rest, its leader epoch, its format, a checksum, its
+# attributes, and how far its last offset is from its first.
+_HEAD = struct.Struct(">qiib4xhi")
+_BEFORE_LENGTH, _FORMAT, _SHORTEST = 12, 16, 14
 _TRANSACTIONAL = 0x10
-_OLD_CHECKSUM = slice(12, 16)
+# A checksum is of all that follows it. Formats from before Kafka 0.11 have another kind.
+_CHECKSUM, _OLD_CHECKSUM = slice(17, 21), slice(12, 16)
+# Given more, fastcrc lets go of the interpreter, and getting it back costs more than the checksum.
+_CHECKED_AT_ONCE = 16_000
 _FEW_RECORDS = 50
 NO_EPOCH = -1
 
@@ -49,8 +52,8 @@ PackedBatch = tuple[int, int, memoryview]
 class RecordBatches:
     """What one fetch brought of one partition, still packed.
 
-    Unpacking a batch only when it is needed keeps its records in the processor's cache, and off the event
-    loop. Where that fails, the records end, and `damage` says why.
+    Checking and unpacking a batch only when it is needed keeps it in the processor's cache, and off the
+    event loop. Where that fails, the records end, and `damage` says why.
     """
 
     partition: TopicPartition
@@ -62,7 +65,7 @@ class RecordBatches:
     def unpack(self) -> Iterator[list[Any]]:
         """The records, a batch at a time, or several if they are small."""
         wanted, records = self.offsets, list[Any]()
-        for first, following, data in self.batches:
+        for place, (first, following, data) in enumerate(self.batches):
             if first >= wanted.stop:
                 break
             try:
@@ -70,7 +73,9 @@ class RecordBatches:
             except MemoryError:
                 raise
             except Exception as error:
-                # Each codec has errors of its own.
+                # Each codec has errors of its own. The next batch's offset is surer than a damaged count.
+                if place + 1 < len(self.batches):
+                    following = max(first + 1, self.batches[place + 1][0])
                 self.damage = UnreadableBatch(self.partition, range(first, following), str(error))
                 self.offsets = range(wanted.start, max(wanted.start, first))
                 break
@@ -125,45 +130,37 @@ class PartitionRecords(fetcher.PartitionRecords):  # type: ignore[misc]
         start, trail = self.next_fetch_offset, self._trails.get(self._tp)
         if trail is None or trail.end != start:
             trail = self._trails[self._tp] = Trail(start)
-        sound, end, unverified, damage = self._check(trail)
-        fetched = RecordBatches(self._tp, range(start, end), sound)
+        batches, end, unverified = self._follow(trail)
+        fetched = RecordBatches(self._tp, range(start, end), batches)
         if not self._packed:
             for records in fetched.unpack():
                 for record in records:
                     trail.end = self.next_fetch_offset = record.offset + 1
                     yield self._consumer_record(self._tp, record)
-        if fetched.damage:
-            end, damage = fetched.offsets.stop, fetched.damage
-        trail.end = self.next_fetch_offset = end
-        trail.unverified, trail.unreadable = unverified, damage
-        if self._packed and sound:
+        trail.end = self.next_fetch_offset = fetched.offsets.stop
+        trail.unverified, trail.unreadable = unverified, fetched.damage
+        if self._packed and batches:
             yield fetched
 
-    def _check(self, trail: Trail) -> tuple[list[PackedBatch], int, int | None, UnreadableBatch | None]:
-        """The sound batches and the offset after them; then the epoch or the damage that ended them."""
-        sound, end = list[PackedBatch](), trail.end
+    def _follow(self, trail: Trail) -> tuple[list[PackedBatch], int, int | None]:
+        """The batches that hold records, the offset after them, and any new epoch that kept them back."""
+        batches, end = list[PackedBatch](), trail.end
         last_epoch = trail.epochs[-1][1] if trail.epochs else NO_EPOCH
-        batches = self._records.batches()
-        for place, ((first, _, epoch, magic, checksum, attributes, last), data) in enumerate(batches):
+        for place, ((first, _, epoch, magic, attributes, last), data) in enumerate(self._records.batches()):
             if magic < 2:
-                # Formats from before Kafka 0.11 give the last offset, and have another checksum.
+                # The old formats give the last offset.
                 first, following = end, first + 1
-                intact = crc32(data[_OLD_CHECKSUM.stop :]) == int.from_bytes(data[_OLD_CHECKSUM])
             else:
                 if epoch != last_epoch:
                     if place == 0 and last_epoch != NO_EPOCH:
-                        return sound, end, epoch, None
+                        return batches, end, epoch
                     trail.epochs.append((end, last_epoch := epoch))
-                following, intact = first + max(last, 0) + 1, crc32c(data[_BEFORE_CHECKED:]) == checksum
-            if not intact:
-                # The next batch's offset is surer than a damaged count.
-                following = max(first + 1, next((head[0] for head, _ in batches), following))
-                why = "the batch fails its checksum"
-                return sound, end, None, UnreadableBatch(self._tp, range(first, following), why)
-            if not (magic >= 2 and attributes & _TRANSACTIONAL and self._is_void(_opened(data))):
-                sound.append((first, following, data))
+                following = first + max(last, 0) + 1
+            transactional = magic >= 2 and attributes & _TRANSACTIONAL
+            if not (transactional and _is_intact(data) and self._is_void(DefaultRecordBatch(data))):
+                batches.append((first, following, data))
             end = max(end, following)
-        return sound, end, None, None
+        return batches, end, None
 
     def _is_void(self, batch: Any) -> bool:
         """Whether a transaction's batch is its marker, or was aborted."""
@@ -176,13 +173,20 @@ class PartitionRecords(fetcher.PartitionRecords):  # type: ignore[misc]
         return True
 
 
-def _opened(data: memoryview) -> Any:
-    return MemoryRecords(bytes(data)).next_batch()
+def _is_intact(data: memoryview) -> bool:
+    checksum, field = (crc32, _OLD_CHECKSUM) if data[_FORMAT] < 2 else (crc32c, _CHECKSUM)
+    found = 0
+    for start in range(field.stop, len(data), _CHECKED_AT_ONCE):
+        found = checksum(data[start : start + _CHECKED_AT_ONCE], found)
+    return found == int.from_bytes(data[field])
 
 
 def _records_of(data: memoryview) -> list[Any]:
+    if not _is_intact(data):
+        raise ValueError("the batch fails its checksum")
     try:
-        return list(_opened(data))
+        magic = data[_FORMAT]
+        return list(DefaultRecordBatch(data) if magic >= 2 else LegacyRecordBatch(data, magic))
     except UnicodeDecodeError:
         return _with_mended_header_names(bytes(data))
 

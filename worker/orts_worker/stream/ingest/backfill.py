@@ -22,7 +22,6 @@ from orts_worker.messages.times import MILLISECOND
 from orts_worker.stream import wall
 from orts_worker.stream.clients.kafka import open_consumer
 from orts_worker.stream.deployment.control import Control, new_command
-from orts_worker.stream.ingest.partitions import PartitionReader
 from orts_worker.stream.ingest.reading import Reading
 
 # At most twice this many events lie in the shard log ahead of live events and commands.
@@ -145,14 +144,11 @@ def _route(
 ) -> list[Load]:
     loads: list[Load] = []
     for topic, decoder in decoders.items():
-        if own := {
-            PartitionReader(each.partition, 0, 0): each for each in fetched if each.partition.topic == topic
-        }:
-            outcomes: Counter[str] = Counter()
-            routed, rejected = Reading(topic, own, decoder, router, wall.now()).route(outcomes)
-            loads += routed.values()
-            summary.records += outcomes.total()
-            summary.rejections.update(_decode_rejected(message).cause for message in rejected)
+        if own := [each for each in fetched if each.partition.topic == topic]:
+            reading = Reading(topic, own, decoder, router, wall.now())
+            loads += reading.loads.values()
+            summary.records += reading.outcomes.total()
+            summary.rejections.update(_decode_rejected(message).cause for message in reading.rejected)
     for load in loads:
         summary.exposures += len(load.exposures) // EXPOSURE.itemsize
         summary.conversions += len(load.conversions) // CONVERSION.itemsize

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from orts_worker.messages.formats import Decoder, decoder_for, preset_that_reads
 from orts_worker.messages.times import MILLISECOND
 from orts_worker.stream.deployment.intake import Intake
-from orts_worker.stream.ingest.reading import SAMPLE_RECORDS
+from orts_worker.stream.ingest.reading import SAMPLE_RECORDS, Reading
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +51,14 @@ class RejectionWatch:
         self._next_guess = (0.0, 0)
         self._warned = False
 
-    def add(self, sample: Iterable[Any], outcomes: Counter[str], rejected: list[bytes], now: int) -> None:
-        """Take some of a round's records, the outcomes of all, and its messages for the rejected topic."""
-        self._sample += sample
+    def add(self, reading: Reading) -> None:
+        rejected, now = reading.rejected, reading.now
+        self._sample += reading.sample
         if (age := time.monotonic() - self._span.began) > 2 * _SPAN_SECONDS:
             self._earlier, self._span = _Span(), _Span()
         elif age > _SPAN_SECONDS or self._span.outcomes.total() >= _SPAN_RECORDS:
             self._earlier, self._span = self._span, _Span()
-        self._span.outcomes += outcomes
+        self._span.outcomes += reading.outcomes
         if rejected:
             self._span.causes.update(_decode_cause(message).cause for message in rejected)
             self._span.causes = Counter(dict(self._span.causes.most_common(_KEPT_CAUSES)))

@@ -103,6 +103,7 @@ class Ingest(Service):
                 definitions,
                 self._decoders,
                 self._watches,
+                self._pace,
                 self._sender,
                 self._vitals,
                 self._threads,
@@ -153,7 +154,7 @@ class Ingest(Service):
     async def _begin(self, member: Member, forwarder: Forwarder) -> None:
         """Start a new assignment, unless there has never been an experiment to count for."""
         self._vitals.resume("ingest", "read events")
-        await self._learn_definitions(forwarder)
+        await forwarder.learn_definitions()
         if forwarder.definitions.deployment is None or member.new is None:
             return
         await forwarder.check_topics(now=True)
@@ -172,8 +173,6 @@ class Ingest(Service):
             await source.locate(member.consumer)
         if not fetched:
             return
-        # Read after the fetch: then every event produced after an `apply` finds its experiment.
-        await self._learn_definitions(forwarder)
         await forwarder.take(fetched, self.sources)
         for partition, [batches] in fetched.items():
             if batches.damage:
@@ -218,7 +217,7 @@ class Ingest(Service):
         if not (self._reports.is_due(records, now) or (records and self._is_awaited(forwarder, latest))):
             return {}
         if not records:
-            await self._learn_definitions(forwarder)
+            await forwarder.learn_definitions()
         await forwarder.check_topics()
         self._reports.sent(records, _monotonic())
         return await self._report(member, forwarder)
@@ -238,10 +237,6 @@ class Ingest(Service):
         """Whether what we hold may bring a result, or end the wait of a command."""
         awaits_events = any(snapshot.awaits_events for snapshot in self._shards.snapshots.values())
         return forwarder.holds_counts or awaits_events or latest.passes_a_deadline
-
-    async def _learn_definitions(self, forwarder: Forwarder) -> None:
-        if await forwarder.learn_definitions():
-            self._pace.declare(declared.definition for declared in forwarder.definitions.declared.values())
 
     async def _hold_back(self, member: Member) -> list[TopicPartition]:
         """Pause the partitions that run far ahead, or memory would follow the backlog. Return the rest."""
