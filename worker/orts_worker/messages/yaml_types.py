@@ -1,6 +1,7 @@
-"""Has msgspec type a tree of text, one value at a time, so that an error names its place in plain words.
+"""Has msgspec type a tree of text, and adds the three things that it cannot do.
 
-msgspec decides what is valid. This only adds the spellings that it lacks, such as `yes`, `20%` or a date.
+Those are people's spellings, such as `yes`, `20%` or a bare date; the keys that lead to a fault, which it
+leaves out for a dict; and plain words for what was expected.
 """
 
 from collections.abc import Callable
@@ -26,35 +27,33 @@ NULLS = (None, "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
-_fields = cache(msgspec.structs.fields)
+_fields = cache(lambda struct: {field.encode_name: field for field in msgspec.structs.fields(struct)})
 _brief = Repr()
 _brief.maxstring = 60
 
 
-def convert(tree: Tree, target: type[T], where: str = "") -> T:
-    """Read `tree` as `target`. Errors start with `where`, then the keys that lead to the fault."""
+def convert(tree: Tree, target: type[T], *place: str) -> T:
+    """Read `tree` as `target`. An error starts with `place`, and then the keys that lead to the fault."""
     choices = get_args(target) if get_origin(target) in (Union, UnionType) else (target,)
-    for choice in sorted(choices, key=lambda choice: choice is not NoneType):
+    for choice in choices:
         with suppress(msgspec.ValidationError):
-            typed: T = msgspec.convert(_respelled(tree, choice, where), choice)
+            value = None if NoneType in choices and tree in NULLS else _respelled(tree, choice, place)
+            typed: T = msgspec.convert(value, choice)
             return typed
-    raise _fault(where, _mismatch(tree, [choice for choice in choices if choice is not NoneType]))
+    raise _fault(*place, _mismatch(tree, [choice for choice in choices if choice is not NoneType]))
 
 
-def _respelled(tree: Tree, target: Any, where: str) -> object:
+def _respelled(tree: Tree, target: Any, place: tuple[str, ...]) -> object:
     """The value that `tree` spells if it is meant as `target`, or else `tree` as it is."""
     bare = get_args(target)[0] if get_origin(target) is Annotated else target
-    members = get_args(bare)
     match tree:
         case dict() if hasattr(bare, "__struct_fields__"):
-            return _struct(tree, bare, where)
+            return _struct(tree, bare, place)
         case dict() if get_origin(bare) is dict:
-            return {
-                convert(key, members[0], where): convert(value, members[1], _within(where, _brief.repr(key)))
-                for key, value in tree.items()
-            }
+            keys, of = get_args(bare)
+            return {convert(k, keys, *place): convert(v, of, *place, _brief.repr(k)) for k, v in tree.items()}
         case list() if get_origin(bare) in (list, tuple):
-            return [convert(item, members[0], where) for item in tree]
+            return [convert(item, get_args(bare)[0], *place) for item in tree]
         case str() if read := _SPELLINGS.get(target) or _SPELLINGS.get(bare):
             try:
                 return read(tree)
@@ -63,21 +62,19 @@ def _respelled(tree: Tree, target: Any, where: str) -> object:
     return tree
 
 
-def _struct(tree: dict[str, Tree], target: type[msgspec.Struct], where: str) -> object:
-    fields = {field.encode_name: field for field in _fields(target)}
-    values: dict[str, object] = {}
+def _struct(tree: dict[str, Tree], target: type[msgspec.Struct], place: tuple[str, ...]) -> object:
+    fields, values = _fields(target), dict[str, object]()
     for key, value in tree.items():
         if key not in fields:
             hint = suggestion(key, fields) or f"; the keys are {', '.join(fields)}"
-            raise _fault(where, f"unknown key {_brief.repr(key)}{hint}")
+            raise _fault(*place, f"unknown key {_brief.repr(key)}{hint}")
         if value not in NULLS or (value and fields[key].required):
-            values[key] = convert(value, fields[key].type, _within(where, key))
-    if missing := [key for key, field in fields.items() if field.required and key not in values]:
-        raise _fault(where, f"{missing[0]} is missing")
+            values[key] = convert(value, fields[key].type, *place, key)
     try:
         return msgspec.convert(values, target)
     except msgspec.ValidationError as error:
-        raise _fault(where, str(error.__cause__ or error)) from None
+        missing = [f"{key} is missing" for key in fields if fields[key].required and key not in values]
+        raise _fault(*place, missing[0] if missing else str(error.__cause__ or error)) from None
 
 
 def _proportion(text: str) -> float:
@@ -97,7 +94,6 @@ def _moment(text: str) -> datetime:
 
 
 _SPELLINGS: dict[object, Callable[[str], object]] = {
-    NoneType: lambda text: None if text in NULLS else text,
     bool: lambda text: _BOOLEANS[text.lower()],
     int: int,
     float: float,
@@ -107,12 +103,8 @@ _SPELLINGS: dict[object, Callable[[str], object]] = {
 }
 
 
-def _within(where: str, text: str) -> str:
-    return f"{where}: {text}" if where else text
-
-
-def _fault(where: str, problem: str) -> InvalidInput:
-    return InvalidInput(_within(where, problem))
+def _fault(*parts: str) -> InvalidInput:
+    return InvalidInput(": ".join(parts))
 
 
 def _mismatch(tree: Tree, choices: list[Any]) -> str:
