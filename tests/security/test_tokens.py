@@ -1,8 +1,10 @@
 import asyncio
+import logging
 import ssl
 import time
 
 import pytest
+from aiokafka.protocol.admin import SaslAuthenticateRequest_v1
 
 from orts_worker.stream.settings import Settings
 from tests.security.support import MARK, TokenEndpoint, secret_file
@@ -52,3 +54,11 @@ async def test_a_token_file_is_read_anew(tmp_path):
     assert await tokens.token() == "first"
     file.write_text("second")
     assert await tokens.token() == "second"
+
+
+def test_only_logins_are_kept_out_of_aiokafka_s_debug_log(caplog):
+    Settings(kafka_sasl_mechanism="PLAIN", kafka_username="u", kafka_password=MARK).kafka_options()
+    with caplog.at_level(logging.DEBUG):
+        for request in SaslAuthenticateRequest_v1(MARK.encode()), "another client's request":
+            logging.getLogger("aiokafka.conn").debug("Request to %s: %s", "broker", request)
+    assert caplog.messages == ["Request to broker: another client's request"]

@@ -21,8 +21,6 @@ from orts_worker.connections.access import Access
 from orts_worker.connections.tls import tls_context
 from orts_worker.messages.errors import InvalidInput
 
-# At this level aiokafka logs each request, the one with the password included.
-logging.getLogger("aiokafka.conn").addFilter(lambda record: record.levelno > logging.DEBUG)
 _TIMEOUT_SECONDS = 5
 _MAX_ANSWER_BYTES = 1 << 20
 # The part of a token's life after which another is fetched.
@@ -38,6 +36,7 @@ def security_options(access: Access) -> dict[str, Any]:
         options["ssl_context"] = tls_context("kafka", access.tls("kafka"))
     if access.kafka_sasl_mechanism:
         options["sasl_mechanism"] = access.kafka_sasl_mechanism
+        logging.getLogger("aiokafka.conn").addFilter(_is_no_login)
     if access.kafka_aws_region:
         options |= {
             "sasl_mechanism": "OAUTHBEARER",
@@ -51,6 +50,11 @@ def security_options(access: Access) -> dict[str, Any]:
             "sasl_plain_password": access.kafka_password,
         }
     return options
+
+
+def _is_no_login(record: logging.LogRecord) -> bool:
+    """At the debug level aiokafka logs each request, and that of a login holds the password."""
+    return not any(type(each).__name__.startswith("SaslAuthenticate") for each in record.args or ())
 
 
 class NoToken(ConnectionError):
