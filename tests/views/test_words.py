@@ -10,12 +10,14 @@ import pytest
 from msgspec.structs import replace
 from rich.console import Console
 
+from orts_worker.counting.watermark import Watermark
 from orts_worker.deciding.actions import Disable, Exclude
 from orts_worker.messages.outputs import Advice, Checks, EventCounts, Forecast, Interval
-from orts_worker.messages.times import from_datetime
+from orts_worker.messages.times import SECOND, from_datetime
 from orts_worker.views import formats, html, terminal
 from orts_worker.views.findings import findings
 from orts_worker.views.overview import Listing, OverviewRow
+from orts_worker.views.progress import next_close
 from orts_worker.views.verdict import verdict
 from tests.views.shop import CHECKOUT, allocation_of, checkout_hour, run, steady
 
@@ -190,3 +192,11 @@ def test_a_long_list_is_paged_with_the_winner_first(leading, won):
 )
 def test_formats(written, expected):
     assert written == expected
+
+
+@pytest.mark.parametrize(("seconds_past", "level"), [(4, "note"), (600, "warning")])
+def test_a_partition_is_blamed_only_when_the_others_are_well_past_the_deadline(seconds_past, level):
+    due = 10**9 * SECOND
+    watermark = Watermark(time=due - SECOND, holder=("clicks", 3), front=due + seconds_past * SECOND)
+    finding = next_close(due, 10, watermark)
+    assert (finding.level, "clicks partition 3" in finding.text) == (level, level == "warning")

@@ -6,12 +6,15 @@ from orts_worker.counting.watermark import Watermark
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import Allocation
 from orts_worker.messages.phrases import counted
+from orts_worker.messages.times import MINUTE
 from orts_worker.views.findings import Finding
 from orts_worker.views.formats import about, moment, quoted, share
 from orts_worker.views.tables import counts_of, is_live
 
 _NEARLY_EVEN = 0.05
 _MOST_NAMED = 10
+# Healthy partitions differ by some seconds, so one is always the last to pass a deadline.
+_USUAL_SKEW = MINUTE
 
 
 def next_close(due: int, waiting: int, watermark: Watermark) -> Finding:
@@ -20,7 +23,7 @@ def next_close(due: int, waiting: int, watermark: Watermark) -> Finding:
     if watermark.time is not None and due > watermark.time:
         text += f", in {about(due - watermark.time)}"
     text += " (its start + batch + window + grace)."
-    if watermark.holder and (watermark.front or 0) > due:
+    if watermark.holder and (watermark.front or 0) > due + _USUAL_SKEW:
         topic, partition = watermark.holder
         return Finding("warning", f"{text} Events are past that, but {topic} partition {partition} is not.")
     return Finding("note", text)
