@@ -2,6 +2,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import pytest
@@ -10,6 +11,7 @@ from orts_worker.cli.embedded import embedded_servers
 from orts_worker.client import Routing, assign
 from orts_worker.client.compacted import follow_compacted
 from orts_worker.client.newest import NewestAllocations
+from orts_worker.connections.consumer import Consumer
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.outputs import Allocation
 from tests.client.proxy import BrokerProxy
@@ -127,6 +129,21 @@ async def test_an_async_program_can_wait_and_the_worker_can_share_the_core(topic
     await asyncio.wait([task])
     assert task.cancelled()
     assert newest.held["e"].policy == "or-ts"
+
+
+def test_close_ends_its_thread_even_if_a_connection_never_closes(topic, monkeypatch):
+    async def never_stop(consumer, stop=Consumer.stop):
+        await stop(consumer)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(Consumer, "stop", never_stop)
+    topic.create().publish("e", 1)
+    others = set(threading.enumerate())
+    with topic.subscriber() as subscriber:
+        assert subscriber.wait(30)
+        [thread] = [each for each in set(threading.enumerate()) - others if each.name == "orts-subscriber"]
+    wait_for(lambda: not thread.is_alive(), 10)
+    assert versions(subscriber.allocations()) == {"e": 1}
 
 
 FORKING = """

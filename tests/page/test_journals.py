@@ -1,10 +1,18 @@
 """The batches that the page reads from a checkpoint, against the audit log."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
+
+import msgspec
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer
 
 from orts_worker.deciding.actions import Reset
 from orts_worker.engine.head import folder_of
+from orts_worker.stream.folding.published import Published
+from orts_worker.stream.page import routes
 from orts_worker.stream.page.journals import past_of, read_journals, whole_subject
+from orts_worker.stream.settings import Settings
 from tests.engine.rig import Rig, milliseconds, visitors
 from tests.plain import HOUR, T0, conversion, exposure
 from tests.views.shop import allocation_of, run, steady
@@ -82,3 +90,34 @@ async def test_a_report_adds_what_the_journal_has_dropped():
     assert (await whole_subject(control, "e")).past.starts == [
         (T0 + hour * HOUR) * 1000 for hour in range(2_700)
     ]
+
+
+async def test_a_page_that_was_drawn_before_its_checkpoint_is_drawn_again_and_then_kept(monkeypatch):
+    rig = run("e", steady("e", range(6), A=0.04, B=0.05))
+    behind = Checkpoint(rig)
+    rig.send(steady("e", [6], A=0.04, B=0.05))
+    stores, published = [behind], Published()
+    published.record(b"e", msgspec.json.encode(allocation_of(rig, "e")))
+    published.caught_up()
+
+    async def claimed_stores(*_):
+        return stores
+
+    monkeypatch.setattr(routes, "open_redis", nullcontext)
+    monkeypatch.setattr(routes, "claimed_stores", claimed_stores)
+
+    def process():
+        app = web.Application()
+        app.add_routes(routes.Page(Settings(), published).routes())
+        return TestClient(TestServer(app))
+
+    async def shown(client):
+        return await (await client.get("/e/e", raise_for_status=True)).text()
+
+    async with process() as early, process() as late:
+        lagging = await shown(early)
+        stores[0] = Checkpoint(rig)
+        assert lagging != await shown(early) == await shown(late)
+        stores[0].read = []
+        await shown(early)
+        assert not stores[0].read
