@@ -175,4 +175,6 @@ def _options(access: Access, answer_seconds: int) -> dict[str, Any]:
         "socket_timeout": answer_seconds,
         "max_connections": _MOST_CONNECTIONS,
         "protocol": 2,
+        # The least ACL does not allow CLIENT SETINFO, so each connection would log a denial.
+        "driver_info": None,
     }
