@@ -18,8 +18,6 @@ from orts_worker.cli.session import (
     tell,
 )
 from orts_worker.deciding import actions
-from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.phrases import listed
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
@@ -148,8 +146,6 @@ def _send(
 
     async def work(control: "Control") -> None:
         control.declaration(key)
-        if isinstance(action, actions.Disable):
-            await _check_disable(control, key, action.arm)
         confirm(question.format(key), yes)
         try:
             print(f"{key}: {await control.command(key, action)}", flush=True)
@@ -158,16 +154,3 @@ def _send(
             raise
 
     in_deployment(settings, work, author=who)
-
-
-async def _check_disable(control: "Control", key: str, arm: str) -> None:
-    """Refuse what the shard would, since with no worker nobody would hear its refusal."""
-    arms = control.declaration(key).definition.arms
-    if arm not in arms:
-        raise InvalidInput(f"{key} has no arm {arm!r}; it has {listed(arms, 20, str)}")
-    if await control.stores[control.shard_of(key)].has_owner():
-        return
-    allocation = (await control.allocations([key])).get(key)
-    figures = allocation.arms if allocation else {}
-    if all(other == arm or (other in figures and figures[other].state == "disabled") for other in arms):
-        raise InvalidInput(f"{arm} is the last enabled arm of {key}, so it cannot be disabled")

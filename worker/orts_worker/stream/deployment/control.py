@@ -1,51 +1,33 @@
-"""A command's connection to a deployment."""
+"""Sends commands to a deployment's shards, and waits for their replies."""
 
 import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING
 
 import msgspec
-from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 from redis.asyncio import Redis
 
 from orts_worker.deciding.actions import Close, Disable, Reset, UserAction
 from orts_worker.engine.log.pieces import encode_in_pieces, packed
-from orts_worker.engine.log.records import (
-    IMPORTING,
-    Action,
-    Chunk,
-    Command,
-    Declaration,
-    Record,
-    Sync,
-    shard_of,
-)
+from orts_worker.engine.log.records import IMPORTING, Action, Chunk, Command, Record, Sync
 from orts_worker.messages.errors import Failure, InvalidInput, LeftForNextWorker
-from orts_worker.messages.outputs import Allocation, Change, ClosedBatch
-from orts_worker.messages.phrases import suggestion
-from orts_worker.stream.clients.kafka import Outgoing, Sender, open_consumer, open_reader, read_until
+from orts_worker.messages.phrases import listed
+from orts_worker.stream.clients.kafka import Outgoing, Sender
 from orts_worker.stream.clients.redis_client import open_redis
 from orts_worker.stream.clients.topics import create_missing_topics, open_admin, partition_counts
 from orts_worker.stream.deployment.definitions import KnownDefinitions, open_definitions
-from orts_worker.stream.deployment.intake import Subscription, stored_subscription
 from orts_worker.stream.deployment.preconditions import check_shard_count, check_topics
-from orts_worker.stream.deployment.store import Store
+from orts_worker.stream.deployment.reader import DeploymentReader, Offsets
 from orts_worker.stream.settings import Settings
-
-if TYPE_CHECKING:
-    from orts_worker.engine.shard import Shard
 
 # Long enough for a group to replace a worker that died.
 _TAKEOVER_SECONDS = 25.0
 _PROBE_SECONDS = 60.0
 _SLOW_SECONDS = 3.0
 _POLL_SECONDS = 0.01
-
-Offsets = list[tuple[str, int, int]]
 
 
 class NoWorker(Failure):
@@ -56,24 +38,14 @@ def new_command(key: str, action: Action) -> Command:
     return Command(secrets.token_hex(16), key, action)
 
 
-class Control:
-    """Reads a deployment's state and sends it changes, for a command or a worker. `open_control` makes one,
-    and it lives as long as that connection.
-    """
+class Control(DeploymentReader):
+    """Changes a deployment by appending to its shard log. `open_control` makes one."""
 
     def __init__(
         self, settings: Settings, partitions: dict[str, int], redis: Redis, definitions: KnownDefinitions
     ) -> None:
-        self.settings = settings
-        # Of every topic in the cluster.
-        self.partitions = partitions
-        self.redis = redis
+        super().__init__(settings, partitions, redis, definitions)
         self.sender = Sender(settings)
-        # As they were when the connection was opened.
-        self.definitions = definitions
-        self.declared, self.deployment = definitions.declared, definitions.deployment
-        shards = self.deployment.shards if self.deployment else partitions.get(settings.log_topic, 0)
-        self.stores = [Store(redis, settings.name, shard) for shard in range(shards)]
         # Who makes the changes that go through this connection, and why.
         self.by: str | None = None
         self.reason: str | None = None
@@ -81,50 +53,6 @@ class Control:
         self.change_sent = False
         # Told why a wait goes on.
         self.tell: Callable[[str], None] = lambda text: None
-
-    def shard_of(self, key: str) -> int:
-        return shard_of(key, len(self.stores))
-
-    def declaration(self, key: str) -> Declaration:
-        if key not in self.declared:
-            raise InvalidInput(
-                f"there is no experiment {key!r} in {self.settings.name}{suggestion(key, self.declared)}"
-            )
-        return self.declared[key]
-
-    async def allocations(self, keys: Iterable[str]) -> dict[str, Allocation]:
-        """The latest allocations of those experiments that a worker has taken up."""
-        wanted = sorted(keys)
-        stored: dict[str, bytes] = {}
-        for shard in set(map(self.shard_of, wanted)):
-            stored |= await self.stores[shard].allocations()
-        return {key: msgspec.json.decode(stored[key], type=Allocation) for key in wanted if key in stored}
-
-    async def stored_shard(self, number: int) -> "Shard":
-        """A private copy of a shard, as of its last checkpoint."""
-        # The statistics take long to load, and `disable` must not wait for them.
-        from orts_worker.engine.checkpoints import Checkpointer
-
-        state, _, _ = await self.stores[number].read()
-        return Checkpointer(state).shard
-
-    async def closed_batches(self, key: str) -> list[ClosedBatch]:
-        """The highest revision of each of the experiment's audit messages."""
-        latest: dict[object, ClosedBatch] = {}
-        decode = msgspec.json.Decoder(ClosedBatch).decode
-        for batch in map(decode, await self._messages(self.settings.batches_topic, key)):
-            if batch.revision >= latest.get(batch.start, batch).revision:
-                latest[batch.start] = batch
-        return list(latest.values())
-
-    async def history(self, key: str) -> list[Change]:
-        """Every change that was ever made under this key, oldest first."""
-        decode = msgspec.json.Decoder(Change).decode
-        published = map(decode, await self._messages(self.settings.history_topic, key))
-        # Changes from before there was a history topic are only in the allocation.
-        recent = [change for each in (await self.allocations([key])).values() for change in each.history]
-        # A crash can repeat a message.
-        return sorted(dict.fromkeys([*published, *recent]), key=lambda change: change.time)
 
     def new_command(self, key: str, action: Action) -> Command:
         return msgspec.structs.replace(new_command(key, action), by=self.by, reason=self.reason)
@@ -141,7 +69,9 @@ class Control:
         """
         shard, command = self.shard_of(key), self.new_command(key, action)
         disables = isinstance(action, Disable)
-        if isinstance(action, UserAction) and not disables:
+        if isinstance(action, Disable):
+            await self._check_disable(key, action.arm)
+        elif isinstance(action, UserAction):
             await self.require_worker(shard)
         if isinstance(action, Close | Reset | Sync):
             command.after = await self.event_ends() if after is None else after
@@ -165,52 +95,6 @@ class Control:
 
     async def append(self, records: Sequence[tuple[int, Record]]) -> list[int]:
         return await self.sender.send(log_records(self.settings.log_topic, records))
-
-    async def topic_ids(self, event_topics: Iterable[str]) -> dict[str, str]:
-        """Of the definitions, the shard log and these."""
-        async with open_definitions(self.settings) as definitions:
-            return await definitions.topic_ids([self.settings.log_topic, *event_topics])
-
-    async def subscription(self) -> Subscription | None:
-        """How the workers read, whatever our own settings say."""
-        return await stored_subscription(self.redis, self.settings.name)
-
-    async def event_topics(self) -> Sequence[str]:
-        """Those that the workers read, which our own settings need not name."""
-        if subscription := await self.subscription():
-            return list(subscription.formats)
-        for store in self.stores:
-            if subscribed := (await store.watermark()).subscribed:
-                return subscribed
-        return self.settings.sources
-
-    async def event_ends(self) -> Offsets:
-        partitions = self.partitions_of(await self.event_topics())
-        async with open_consumer(self.settings, isolation_level="read_uncommitted") as consumer:
-            ends = await consumer.end_offsets(partitions)
-        return [(*partition, end) for partition, end in ends.items() if end]
-
-    async def any_worker(self) -> bool:
-        for store in self.stores:
-            if await store.has_owner():
-                return True
-        return False
-
-    async def wrong_redis(self) -> str | None:
-        """Says so if workers have published allocations, and yet this Redis has never heard of them."""
-        partitions = self.partitions_of([self.settings.allocations_topic])
-        if not partitions or await self.subscription():
-            return None
-        for store in self.stores:
-            if await store.has_owner() or await store.allocations():
-                return None
-        async with open_consumer(self.settings) as consumer:
-            if not any((await consumer.end_offsets(partitions)).values()):
-                return None
-        return (
-            f"this Redis holds nothing of {self.settings.name}, though workers have run; "
-            "check that ORTS_REDIS_URL names their server and database"
-        )
 
     async def require_worker(self, shard: int) -> None:
         """Prove that a worker answers through this Redis. Its sign of life outlasts a `kill -9`."""
@@ -252,17 +136,17 @@ class Control:
             return "no worker has taken over this experiment; look at the workers' logs"
         return await self.wrong_redis() or "no worker is running; start one with `orts-worker run`"
 
-    async def _messages(self, topic: str, key: str) -> list[bytes]:
-        wanted = key.encode()
-        if not (partitions := self.partitions_of([topic])):
-            return []
-        async with open_reader(self.settings) as consumer:
-            consumer.assign(partitions)
-            records = read_until(consumer, await consumer.end_offsets(partitions))
-            return [record.value async for record in records if record.key == wanted]
-
-    def partitions_of(self, topics: Iterable[str]) -> list[TopicPartition]:
-        return [TopicPartition(topic, n) for topic in topics for n in range(self.partitions.get(topic, 0))]
+    async def _check_disable(self, key: str, arm: str) -> None:
+        """Refuse what the shard would, since with no worker nobody would hear its refusal."""
+        arms = self.declaration(key).definition.arms
+        if arm not in arms:
+            raise InvalidInput(f"{key} has no arm {arm!r}; it has {listed(arms, 20, str)}")
+        if await self.stores[self.shard_of(key)].has_owner():
+            return
+        allocation = (await self.allocations([key])).get(key)
+        figures = allocation.arms if allocation else {}
+        if all(other == arm or (other in figures and figures[other].state == "disabled") for other in arms):
+            raise InvalidInput(f"{arm} is the last enabled arm of {key}, so it cannot be disabled")
 
 
 @asynccontextmanager

@@ -9,8 +9,8 @@ from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import Allocation
 from orts_worker.messages.phrases import counted, suggestion
 from orts_worker.messages.times import from_datetime
-from orts_worker.stream.deployment.control import Control
 from orts_worker.stream.deployment.intake import Intake, stored_intakes
+from orts_worker.stream.deployment.reader import DeploymentReader
 from orts_worker.stream.doctor.survey import Survey, survey_topics
 from orts_worker.views.commands import backfill_command
 from orts_worker.views.findings import Finding, format_advice, rejection_level
@@ -28,12 +28,12 @@ _GLANCE_RECORDS = 2_000
 class Causes:
     """Sets a survey of the topics against what an experiment has counted."""
 
-    def __init__(self, control: Control, survey: Survey) -> None:
-        self._declared, self._survey = control.declared, survey
-        definitions = [declaration.definition for declaration in control.declared.values()]
+    def __init__(self, reader: DeploymentReader, survey: Survey) -> None:
+        self._declared, self._survey = reader.declared, survey
+        definitions = [declaration.definition for declaration in reader.declared.values()]
         goals = {metric.goal for definition in definitions for metric in definition.measured.values()}
         self._experiments, self._goals = survey.experiments, survey.goals
-        self._strange_experiments = self._experiments.keys() - control.declared.keys()
+        self._strange_experiments = self._experiments.keys() - reader.declared.keys()
         self._strange_goals = [goal for goal in self._goals if goal not in goals]
 
     def of_silence(self, allocation: Allocation, watermark: Watermark) -> Iterator[Finding]:
@@ -117,30 +117,30 @@ class Causes:
 
 
 async def first_look(
-    control: Control, keys: list[str], allocations: Mapping[str, Allocation]
+    reader: DeploymentReader, keys: list[str], allocations: Mapping[str, Allocation]
 ) -> list[tuple[str, Finding]]:
     """Recent rejections, and why any of the experiments `keys` counts nothing, each after its subject.
 
     The topics are sampled only if something is amiss.
     """
-    intakes = await stored_intakes(control.redis, control.settings.name, await control.event_topics())
+    intakes = await stored_intakes(reader.redis, reader.settings.name, await reader.event_topics())
     backfilled = min((_last_change(each, "backfilled") for each in allocations.values()), default=0)
     intakes = [intake for intake in intakes if intake.time > backfilled]
     silent = [key for key in keys if key in allocations and _is_silent(allocations[key])]
     if not silent and all(rejection_level(each.rejected, each.records) == "note" for each in intakes):
         return [(intake.topic, _rejections(intake)) for intake in intakes]
-    survey = await survey_topics(control, _GLANCE_RECORDS)
+    survey = await survey_topics(reader, _GLANCE_RECORDS)
     remedy = backfill_command(keys[0] if len(keys) == 1 else "KEY", survey.oldest)
     formats = {topic: sample.format for topic, sample in survey.samples.items()}
     found = [(intake.topic, _rejections(intake, remedy, formats.get(intake.topic))) for intake in intakes]
     for topic in sorted({*survey.samples, *survey.failures} - {intake.topic for intake in intakes}):
         found += [(topic, finding) for finding in survey.findings(topic) if finding.level == "problem"]
-    causes = Causes(control, survey)
+    causes = Causes(reader, survey)
     for key in silent:
         allocation, watermark = allocations[key], Watermark()
         # Only the shard's state tells events that it passed over from those that it has yet to publish.
         if survey.usable(key) and not counted_units(allocation):
-            shard = await control.stored_shard(control.shard_of(key))
+            shard = await reader.stored_shard(reader.shard_of(key))
             allocation, watermark = latest_allocation(shard, key) or allocation, shard.head.watermark
         found += [(key, finding) for finding in causes.of_silence(allocation, watermark)]
     return found

@@ -12,8 +12,9 @@ from orts_worker.messages.phrases import counted, listed
 from orts_worker.messages.times import HOUR
 from orts_worker.stream import wall
 from orts_worker.stream.clients.kafka import open_consumer
-from orts_worker.stream.deployment.control import Control, open_control
+from orts_worker.stream.deployment.control import open_control
 from orts_worker.stream.deployment.intake import Subscription
+from orts_worker.stream.deployment.reader import DeploymentReader
 from orts_worker.stream.doctor.causes import Causes, latest_allocation
 from orts_worker.stream.doctor.servers import examine_kafka, examine_redis
 from orts_worker.stream.doctor.survey import Survey, survey_topics
@@ -49,15 +50,15 @@ async def examine(settings: Settings, key: str | None, report: Report) -> None:
         report(heading, findings, None)
     if not connected:
         return
-    async with open_control(settings) as control:
+    async with open_control(settings) as reader:
         if key is not None:
-            control.declaration(key)
-        watermark = await control.stores[0].watermark() if control.stores else Watermark()
-        report("Workers", await _gather(_examine_workers(control, watermark)), None)
-        survey = await survey_topics(control, _SAMPLED_RECORDS)
+            reader.declaration(key)
+        watermark = await reader.stores[0].watermark() if reader.stores else Watermark()
+        report("Workers", await _gather(_examine_workers(reader, watermark)), None)
+        survey = await survey_topics(reader, _SAMPLED_RECORDS)
         for topic in (*survey.samples, *survey.failures):
             report(f"Topic {topic}", survey.findings(topic), None)
-        await _explain_each(control, list(control.declared) if key is None else [key], survey, report)
+        await _explain_each(reader, list(reader.declared) if key is None else [key], survey, report)
 
 
 async def _gather(examination: AsyncIterator[Finding]) -> list[Finding]:
@@ -72,22 +73,22 @@ async def _gather(examination: AsyncIterator[Finding]) -> list[Finding]:
     return findings
 
 
-async def _examine_workers(control: Control, watermark: Watermark) -> AsyncIterator[Finding]:
-    settings = control.settings
-    unowned = [str(number) for number, store in enumerate(control.stores) if not await store.has_owner()]
-    if wrong := await control.wrong_redis():
+async def _examine_workers(reader: DeploymentReader, watermark: Watermark) -> AsyncIterator[Finding]:
+    settings = reader.settings
+    unowned = [str(number) for number, store in enumerate(reader.stores) if not await store.has_owner()]
+    if wrong := await reader.wrong_redis():
         yield Finding("problem", f"No worker answers: {wrong}.")
-    elif len(unowned) == len(control.stores):
+    elif len(unowned) == len(reader.stores):
         yield Finding("problem", f"No worker of {settings.name} is running. Start one: orts-worker run")
     elif unowned:
         yield Finding(
             "problem", f"No worker owns the shards {', '.join(unowned)}. Look at the workers' logs."
         )
     else:
-        yield Finding("ok", f"All {len(control.stores)} shards have an owner.")
-    if not control.declared:
+        yield Finding("ok", f"All {len(reader.stores)} shards have an owner.")
+    if not reader.declared:
         yield Finding("note", "No experiment is declared: orts-worker apply FILE")
-    if (theirs := await control.subscription()) and len(unowned) < len(control.stores):
+    if (theirs := await reader.subscription()) and len(unowned) < len(reader.stores):
         for finding in _differences(settings, theirs):
             yield finding
     if watermark.disputed:
@@ -96,7 +97,7 @@ async def _examine_workers(control: Control, watermark: Watermark) -> AsyncItera
             f"Only some workers read {', '.join(watermark.disputed)}, and batches wait for it. "
             "Give them all the same ORTS_EVENT_TOPICS.",
         )
-    if partitions := control.partitions_of(watermark.subscribed):
+    if partitions := reader.partitions_of(watermark.subscribed):
         async with open_consumer(settings) as consumer:
             ends = await consumer.end_offsets(partitions)
         backlog = sum(max(0, end - watermark.position(*partition)) for partition, end in ends.items())
@@ -131,11 +132,11 @@ def _differences(settings: Settings, theirs: Subscription) -> Iterator[Finding]:
         yield Finding("note", "To have the topics sampled, set ORTS_SCHEMA_REGISTRY_URL as the workers do.")
 
 
-async def _explain_each(control: Control, keys: list[str], survey: Survey, report: Report) -> None:
-    causes, distrusted, running = Causes(control, survey), set[int](), []
+async def _explain_each(reader: DeploymentReader, keys: list[str], survey: Survey, report: Report) -> None:
+    causes, distrusted, running = Causes(reader, survey), set[int](), []
     # A shard at a time, since each may be large.
-    for number, own in groupby(sorted(sorted(keys), key=control.shard_of), control.shard_of):
-        shard = await control.stored_shard(number)
+    for number, own in groupby(sorted(sorted(keys), key=reader.shard_of), reader.shard_of):
+        shard = await reader.stored_shard(number)
         distrusted.update(shard.distrusted)
         for key in own:
             findings = [Finding("note", "It is declared, but no worker has taken it up yet.")]

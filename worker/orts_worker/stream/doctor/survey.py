@@ -14,8 +14,8 @@ from orts_worker.messages.formats import RegistryUnavailable
 from orts_worker.messages.times import MILLISECOND
 from orts_worker.stream import wall
 from orts_worker.stream.clients.kafka import open_reader, read_until
-from orts_worker.stream.deployment.control import Control
 from orts_worker.stream.deployment.intake import Subscription
+from orts_worker.stream.deployment.reader import DeploymentReader
 from orts_worker.stream.doctor.sample import Sample
 from orts_worker.stream.settings import Settings
 from orts_worker.views.findings import Finding
@@ -52,12 +52,12 @@ class Survey:
         return list(self.samples[topic].findings(others_deliver))
 
 
-async def _workers_subscription(control: Control) -> Subscription:
+async def _workers_subscription(reader: DeploymentReader) -> Subscription:
     """The running workers' own. With none running, our settings, if any, say more about the next one."""
-    settings, stored = control.settings, await control.subscription()
-    if stored and (not _names_events(settings) or await control.any_worker()):
+    settings, stored = reader.settings, await reader.subscription()
+    if stored and (not _names_events(settings) or await reader.any_worker()):
         return stored
-    topics = settings.event_topics or tuple(await control.event_topics())
+    topics = settings.event_topics or tuple(await reader.event_topics())
     return Subscription.of(replace(settings, event_topics=topics))
 
 
@@ -65,18 +65,18 @@ def _names_events(settings: Settings) -> bool:
     return bool(settings.event_topics) or settings.event_format != Settings.event_format
 
 
-async def survey_topics(control: Control, size: int) -> Survey:
+async def survey_topics(reader: DeploymentReader, size: int) -> Survey:
     """Read the last `size` records of each event topic."""
-    survey, subscription = Survey(), await _workers_subscription(control)
-    registry = control.settings.schema_registry_url
+    survey, subscription = Survey(), await _workers_subscription(reader)
+    registry = reader.settings.schema_registry_url
     if subscription.uses_registry and not registry:
         return survey
     for topic, decoder in subscription.decoders(registry).items():
-        if not (partitions := control.partitions_of([topic])):
+        if not (partitions := reader.partitions_of([topic])):
             continue
-        sample = Sample(control.declared, subscription.formats[topic].name)
+        sample = Sample(reader.declared, subscription.formats[topic].name)
         try:
-            async with open_reader(control.settings) as consumer:
+            async with open_reader(reader.settings) as consumer:
                 consumer.assign(partitions)
                 firsts = await consumer.offsets_for_times(dict.fromkeys(partitions, 0))
                 for records in await _latest_records(consumer, partitions, size):

@@ -28,7 +28,7 @@ from orts_worker.messages.errors import Failure
 from orts_worker.messages.goals import GOAL
 from orts_worker.messages.outputs import ClosedBatch
 from orts_worker.messages.times import to_datetime
-from orts_worker.stream.deployment.control import Control
+from orts_worker.stream.deployment.reader import DeploymentReader
 from orts_worker.stream.deployment.store import Store
 from orts_worker.views.subject import Past, Subject
 
@@ -100,17 +100,17 @@ def version_of(stored: Stored) -> int:
     return msgspec.msgpack.decode(stored["state"], type=State).published.version
 
 
-async def whole_subject(control: Control, key: str) -> Subject:
+async def whole_subject(reader: DeploymentReader, key: str) -> Subject:
     """For a report. Only batches that are older than the journal are looked for in the audit topic."""
-    definition = control.declaration(key).definition
-    if (allocation := (await control.allocations([key])).get(key)) is None:
+    definition = reader.declaration(key).definition
+    if (allocation := (await reader.allocations([key])).get(key)) is None:
         raise Failure(f"no worker has taken up {key!r} yet; start one with `orts-worker run`")
-    stored = await read_journals(control.stores, key)
+    stored = await read_journals(reader.stores, key)
     past = Past(definition, [], whole=False) if stored is None else past_of(key, stored, with_metrics=False)
     if not past.whole:
         # The audit topic also has what came before a reset, or under an earlier experiment with this key.
         count = max(len(past.batches), allocation.batches.fitted + allocation.batches.skipped)
-        audited = Past(definition, await control.closed_batches(key)).batches
+        audited = Past(definition, await reader.closed_batches(key)).batches
         older = [batch for batch in audited if not past.batches or batch.start < past.batches[0].start]
         past = Past(definition, [*older, *past.batches][-count:] if count else [], past.exclusions)
     return Subject(allocation, past)
