@@ -52,12 +52,12 @@ class Scheduler:
         self._timers = {clock: Timers() for clock in Deadlines._fields}
         self._visited: set[str] = set()
         # Experiments that the next checkpoint must write, and folders of format 1 that it must delete.
-        self._unsaved: set[str] = set()
+        self.unsaved: set[str] = set()
         self._obsolete: list[str] = []
         experiments = of_kind(EXPERIMENT, folders)
         if folders and JOIN not in folders:
             self.join, experiments = format_1.upgrade_shard(folders)
-            self._obsolete, self._unsaved = list(folders), set(experiments)
+            self._obsolete, self.unsaved = list(folders), set(experiments)
         else:
             stored = {key: own["enrolment"] for key, own in experiments.items() if "enrolment" in own}
             enrolments = {key: msgspec.msgpack.decode(data, type=Enrolment) for key, data in stored.items()}
@@ -69,10 +69,10 @@ class Scheduler:
     def take_changes(self) -> dict[str, Parts]:
         folders: dict[str, Parts] = {name: {} for name in self._obsolete}
         folders |= {INBOX: self.inbox.parts(), JOIN: self.join.parts()}
-        for key in self._unsaved:
+        for key in self.unsaved:
             give_way()
             folders[folder_of(key)] = self.experiments[key].parts() if key in self.experiments else {}
-        self._unsaved, self._obsolete = set(), []
+        self.unsaved, self._obsolete = set(), []
         return folders
 
     def open(self, key: str, stored: Stored) -> Experiment:
@@ -129,7 +129,7 @@ class Scheduler:
         for key in self.join.take_noticed():
             self.experiments[key].notice(self.head.now)
             self._timers["news"].set(key, self.experiments[key].news_due)
-            self._unsaved.add(key)
+            self.unsaved.add(key)
 
     def keep_deadlines(self, outbox: Outbox) -> bool:
         """Do what has fallen due, and publish what has changed. Say whether a period ended."""
@@ -199,7 +199,7 @@ class Scheduler:
                 experiment.audit = []
             head.unannounced.update(removed, (each.key for each in changed))
         self._reschedule()
-        self._unsaved |= self._visited
+        self.unsaved |= self._visited
         self._visited = set()
 
     def _reschedule(self) -> None:

@@ -57,6 +57,10 @@ class Shard:
         hashes: list[int] = self._scheduler.join.units.identity.distrusted.tolist()
         return hashes
 
+    @property
+    def unsaved_experiments(self) -> int:
+        return len(self._scheduler.unsaved)
+
     def fold(self, record: Record, timestamp: int) -> None:
         head = self.head
         head.now = max(head.now, timestamp)

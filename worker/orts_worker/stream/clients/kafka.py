@@ -1,11 +1,14 @@
 """Kafka clients with safe settings. aiokafka's own defaults can lose or repeat records."""
 
 import asyncio
+import random
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
+from aiokafka.partitioner import murmur2
 
 from orts_worker.connections.consumer import Consumer
 from orts_worker.messages.times import MILLISECOND
@@ -21,6 +24,9 @@ SEND_SECONDS = 30.0
 # Well under the megabyte that a topic takes by default.
 _BATCH_BYTES = 256 << 10
 _STOP_SECONDS = 1.0
+
+# Keys are experiments, and hashing one costs as much as the rest of its send.
+_hash = lru_cache(1 << 14)(murmur2)
 
 
 class Outgoing(NamedTuple):
@@ -58,6 +64,7 @@ async def start_producer(settings: Settings) -> AIOKafkaProducer:
         enable_idempotence=True,
         max_request_size=LARGEST_RECORD,
         max_batch_size=_BATCH_BYTES,
+        partitioner=_partition,
     )
     try:
         async with asyncio.timeout(SEND_SECONDS):
@@ -66,6 +73,13 @@ async def start_producer(settings: Settings) -> AIOKafkaProducer:
         await stop(producer)
         raise
     return producer
+
+
+def _partition(key: bytes | None, partitions: list[int], available: list[int]) -> int:
+    """Choose as Kafka's own producer does."""
+    if key is None:
+        return random.choice(available or partitions)
+    return int(partitions[(_hash(key) & 0x7FFFFFFF) % len(partitions)])
 
 
 class Sender:

@@ -3,6 +3,8 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 FENCE = "fence"
@@ -74,7 +76,7 @@ class FencedKeys:
         for call in _calls(writes, lambda write: write.size):
             keys = {"state": 1}
             arguments: list[bytes | str | int] = []
-            for command, key, values, _ in call:
+            for command, key, values in _merged(call):
                 arguments += [len(values), command, keys.setdefault(key, len(keys) + 1), *values]
             async with self._writing:
                 fences = [f"{self._token}:{self._writes}", f"{self._token}:{self._writes + 1}", int(counted)]
@@ -101,14 +103,24 @@ class FencedKeys:
         return found
 
 
+def _merged(writes: list[Write]) -> Iterator[tuple[str, str, Sequence[bytes | str | int]]]:
+    """Join neighbouring writes to one hash, since each argument has a cost here and in Redis."""
+    for (command, key), run in groupby(writes, itemgetter(0, 1)):
+        if command in ("HSET", "HDEL"):
+            yield command, key, [value for write in run for value in write.arguments]
+        else:
+            yield from ((command, key, write.arguments) for write in run)
+
+
 def _calls(items: Iterable[_T], size_of: Callable[[_T], int]) -> Iterator[list[_T]]:
     call: list[_T] = []
     size = 0
     for item in items:
-        if call and (size + size_of(item) > _CALL_BYTES or len(call) == _CALL_FIELDS):
+        own = size_of(item)
+        if call and (size + own > _CALL_BYTES or len(call) == _CALL_FIELDS):
             yield call
             call, size = [], 0
         call.append(item)
-        size += size_of(item)
+        size += own
     if call:
         yield call

@@ -55,9 +55,12 @@ class Snapshot(NamedTuple):
     # Whether a command waits for events that have not reached the shard.
     awaits_events: bool
     stored_bytes: int
-    # Whether a checkpoint would store anything, and whether someone waits for that.
+    unsaved_experiments: int
+    # Whether a checkpoint would store anything.
     changed: bool
-    urgent: bool
+    # Whether there is something to publish at once, and whether a command is waiting for a checkpoint.
+    has_result: bool
+    has_replies: bool
 
 
 class Publication(NamedTuple):
@@ -108,7 +111,6 @@ class LoadedShard:
     def snapshot(self) -> Snapshot:
         head, outbox = self.shard.head, self.shard.outbox
         pending, caught_up = self._unpublished, self._caught_up
-        awaited = bool(outbox.replies or pending.replies or pending.allocations)
         messages = bool(outbox or pending.batches or pending.changes or pending.rejected)
         news = messages or (caught_up and bool(head.unannounced))
         return Snapshot(
@@ -117,9 +119,11 @@ class LoadedShard:
             _decode_watermark(msgspec.msgpack.encode(head.watermark)),
             awaits_events=bool(head.waiting),
             stored_bytes=self._checkpointer.size,
+            unsaved_experiments=self.shard.unsaved_experiments,
             changed=news or self.offset > self._checkpointer.offset,
-            # The log can always be folded again, so only a result is urgent, and not in a catch-up.
-            urgent=caught_up and (awaited or (news and not head.watermark.catching_up)),
+            # In a catch-up a result is out of date at once, so it waits for the next checkpoint.
+            has_result=caught_up and (bool(pending.allocations) or (news and not head.watermark.catching_up)),
+            has_replies=caught_up and bool(outbox.replies or pending.replies),
         )
 
     def fold(self, records: deque[Any]) -> int:

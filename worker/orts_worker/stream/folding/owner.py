@@ -13,7 +13,8 @@ from orts_worker.engine.checkpoints import FOOTER
 from orts_worker.stream.clients.kafka import Sender
 from orts_worker.stream.deployment.fenced import FenceLost
 from orts_worker.stream.deployment.store import Store
-from orts_worker.stream.folding.loaded import LoadedShard, Snapshot
+from orts_worker.stream.folding.cadence import Cadence
+from orts_worker.stream.folding.loaded import LoadedShard, Publication, Snapshot
 from orts_worker.stream.folding.published import Published
 from orts_worker.stream.service import Service
 from orts_worker.stream.settings import Settings
@@ -41,8 +42,10 @@ class Host:
     threads: WorkThreads
     # The offsets of a shard's log that can be folded.
     log_span: Callable[[int], Awaitable[range]]
-    # How many seconds apart the checkpoints should be for which nobody waits.
-    checkpoint_interval: Callable[[], float]
+    # About how many seconds the next checkpoints of all the shards will take.
+    checkpoint_load: Callable[[], float]
+    # Waits a short while for the other shards to publish, unless this one has more to do.
+    others_published: Callable[["Owner"], Awaitable[None]]
     # Called when a shard has loaded, has folded more, or has been fenced out.
     on_progress: Callable[["Owner"], None]
 
@@ -64,8 +67,9 @@ class Owner(Service):
         self.fenced_out = False
         # Whether the fence has held since the group last gave us the shard.
         self.confirmed = True
-        # The seconds that it took to put the last checkpoint together.
-        self.checkpoint_cost = 0.0
+        # Whether it has published all that it has folded, and is busy only with the checkpoint.
+        self.checkpointing = False
+        self._cadence = Cadence()
         self._store = store
         self._host = host
         self._retrying = host.vitals.retrying
@@ -77,7 +81,6 @@ class Owner(Service):
         self._work_came = asyncio.Event()
         self._assigned_again = asyncio.Event()
         self._checkpoint_wanted: list[asyncio.Event] = []
-        self._checkpointed_at = time.monotonic()
         self._never_checkpointed = True
         self._released = self._ended = False
         host.vitals.moved("shards", number)
@@ -86,6 +89,14 @@ class Owner(Service):
     @property
     def has_room(self) -> bool:
         return self._queued_bytes < _QUEUE_BYTES
+
+    @property
+    def has_more_to_do(self) -> bool:
+        return bool(self._queue or self._checkpoint_wanted)
+
+    @property
+    def checkpoint_cost(self) -> float:
+        return self._cadence.cost(self.snapshot.unsaved_experiments if self.snapshot else 0)
 
     def give(self, records: list[Any]) -> None:
         """Queue the records of the log from `next_offset` on."""
@@ -112,6 +123,7 @@ class Owner(Service):
         if self.snapshot and not self._ended:
             self._checkpoint_wanted.append(done := asyncio.Event())
             self._work_came.set()
+            self._host.on_progress(self)
             await done.wait()
 
     async def release(self) -> None:
@@ -178,49 +190,66 @@ class Owner(Service):
         host.vitals.resume(f"shard {number}")
 
     async def _advance(self) -> None:
-        """Fold a slice of the queue, and make a checkpoint if one is due."""
-
-        def fold() -> tuple[int, Snapshot]:
-            return self._loaded.fold(self._queue), self._loaded.snapshot()
-
+        """Fold a slice of the queue, publish its results, and make a checkpoint if one is due."""
+        host = self._host
         wanted, self._checkpoint_wanted = self._checkpoint_wanted, []
-        folded_bytes, snapshot = await self._step(fold)
+        load = host.checkpoint_load()
+
+        def is_awaited(snapshot: Snapshot) -> bool:
+            # The first checkpoint also shows that the claim came to something.
+            first = self._never_checkpointed and snapshot.caught_up
+            return first or snapshot.has_replies or (snapshot.changed and bool(wanted))
+
+        def fold() -> tuple[int, Snapshot, bool, Publication | None]:
+            """In one step, so that the allocations do not wait for the other shards' folds."""
+            size, now = self._loaded.fold(self._queue), self._loaded.snapshot()
+            rested = now.changed and self._cadence.is_due(load, with_a_result=now.has_result)
+            due = rested or is_awaited(now)
+            return (
+                size,
+                now,
+                due,
+                self._loaded.take_publication(host.settings) if due or now.has_result else None,
+            )
+
+        folded_bytes, snapshot, checkpoint_is_due, publication = await self._step(fold)
         self._queued_bytes -= folded_bytes
-        rested = time.monotonic() >= self._checkpointed_at + self._host.checkpoint_interval()
-        # The first checkpoint also shows that the claim came to something.
-        first = self._never_checkpointed and snapshot.caught_up
-        if first or snapshot.urgent or (snapshot.changed and (rested or wanted)):
-            await self._publish_and_checkpoint()
+        # 1. Publish, if the fence holds. After a crash the same records give the same messages again.
+        if publication and publication.messages:
+            await self._retrying(
+                "checkpoint", partial(self._store.store_allocations, publication.allocations)
+            )
+            await self._retrying("publish", partial(host.sender.send, publication.messages))
+        # 2. Store the state, the offset and what cannot be published yet. They take effect together.
+        if publication and checkpoint_is_due:
+            self.checkpointing = True
+            host.on_progress(self)
+            if snapshot.has_result and not is_awaited(snapshot):
+                await host.others_published(self)
+            await self._checkpoint(publication)
+            self.checkpointing = False
             snapshot = await self._step(self._loaded.snapshot)
+        elif publication:
+            self._cadence.put_off()
         self.snapshot = snapshot
         for done in wanted:
             done.set()
-        self._host.on_progress(self)
+        host.on_progress(self)
 
-    async def _publish_and_checkpoint(self) -> None:
-        store, changes = self._store, self._loaded.changes()
-        self.checkpoint_cost = 0.0
-
-        def costed(work: Callable[[], _T]) -> _T:
-            began = time.thread_time()
-            result = work()
-            self.checkpoint_cost += time.thread_time() - began
-            return result
-
-        # 1. Publish, if the fence holds. After a crash the same records give the same messages again.
-        publication = await self._step(costed, partial(self._loaded.take_publication, self._host.settings))
-        if publication.messages:
-            await self._retrying("checkpoint", partial(store.store_allocations, publication.allocations))
-            await self._retrying("publish", partial(self._host.sender.send, publication.messages))
-        # 2. Store the state, the offset and what cannot be published yet. They take effect together.
-        while FOOTER not in (fields := await self._step(costed, changes.__next__)):
+    async def _checkpoint(self, publication: Publication) -> None:
+        store, changes, size = self._store, self._loaded.changes(), 0
+        while True:
+            fields = await self._step(changes.__next__)
+            size += sum(map(len, filter(None, fields.values())))
+            if FOOTER in fields:
+                break
             await self._retrying("checkpoint", partial(store.stage, fields))
         await self._retrying(
             "checkpoint", partial(store.checkpoint, fields, publication.replies, publication.outbox)
         )
         self._never_checkpointed = False
         self._host.vitals.livelocks.pop(self.number, None)
-        self._checkpointed_at = time.monotonic()
+        self._cadence.checkpointed(size)
 
     async def _step(self, work: Callable[..., _T], *arguments: object) -> _T:
         async with self._stepping:

@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import logging
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from aiokafka import TopicPartition
@@ -31,13 +31,10 @@ _PARTITION_FETCH_BYTES = 4 << 20
 # A shard that has just loaded joins the next fetch, so none may wait long.
 _FETCH_WAIT_MS = 200
 _POLL_SECONDS = 0.2
-# With thousands of experiments a checkpoint takes seconds. Those that can wait then get a tenth of the time.
-_REST_PER_SECOND_SPENT = 9
-_SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 20.0
 # A last checkpoint only spares the next owner some folding, so nothing waits long for it.
 _HANDOVER_SECONDS = 1.0
 _LAST_CHECKPOINT_SECONDS = 3.0
-# How long one slow shard may keep the others from new events.
+# How long one slow shard may keep the others from new events, or from a checkpoint.
 _LONGEST_WAIT_SECONDS = 2.0
 _TRIM_SECONDS = 10.0
 
@@ -63,7 +60,8 @@ class Shards(Service):
             published,
             threads,
             self._log_span,
-            self._checkpoint_interval,
+            lambda: sum(owner.checkpoint_cost for owner in self.owners.values()),
+            self._others_published,
             self._on_progress,
         )
         # None while there is no assignment.
@@ -83,12 +81,17 @@ class Shards(Service):
         return next((snapshot.watermark for snapshot in self.snapshots.values()), None)
 
     async def handled(self, offsets: Mapping[int, int]) -> None:
-        """Wait a short while for the shards that have caught up to fold these offsets and act on them."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
-                while any(s.offset <= offsets.get(number, -1) for number, s in self.snapshots.items()):
-                    self._progress.clear()
-                    await self._progress.wait()
+        """Wait a short while for the shards that have caught up to fold these offsets and act on them.
+
+        Live events do not wait for a checkpoint, or they would still be behind at the next close.
+        """
+        await self._wait_while(
+            lambda: any(
+                snapshot.offset <= offsets.get(number, -1)
+                and (snapshot.watermark.catching_up or not self.owners[number].checkpointing)
+                for number, snapshot in self.snapshots.items()
+            )
+        )
 
     async def on_start(self) -> None:
         self.async_exit_stack.push_async_callback(self._host.sender.close)
@@ -140,7 +143,7 @@ class Shards(Service):
             for partition, records in fetched.items():
                 if self._member and partition.partition in self._reading:
                     self.owners[partition.partition].give(records)
-                    self._regulate(self.owners[partition.partition])
+                    self._on_progress(self.owners[partition.partition])
             if self.should_stop:
                 return
             if member.new is not None:
@@ -216,6 +219,20 @@ class Shards(Service):
         [end] = (await self._asker.end_offsets(partitions)).values()
         return range(max(start, self._log_starts.get(number, 0)), end)
 
-    def _checkpoint_interval(self) -> float:
-        rest = _REST_PER_SECOND_SPENT * sum(owner.checkpoint_cost for owner in self.owners.values())
-        return min(max(rest, _SHORTEST_REST_SECONDS), _LONGEST_REST_SECONDS)
+    async def _others_published(self, waiting: Owner) -> None:
+        def is_at_work(owner: Owner) -> bool:
+            return (
+                bool(owner.snapshot and owner.snapshot.offset != owner.next_offset)
+                and not owner.checkpointing
+            )
+
+        await self._wait_while(
+            lambda: not waiting.has_more_to_do and any(map(is_at_work, self.owners.values()))
+        )
+
+    async def _wait_while(self, condition: Callable[[], bool]) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
+                while condition():
+                    self._progress.clear()
+                    await self._progress.wait()
