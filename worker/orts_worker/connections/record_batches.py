@@ -64,9 +64,9 @@ class RecordBatches:
 
     def unpack(self) -> Iterator[list[Any]]:
         """The records, a batch at a time, or several if they are small."""
-        wanted, records = self.offsets, list[Any]()
+        start, stop, records = self.offsets.start, self.offsets.stop, list[Any]()
         for place, (first, following, data) in enumerate(self.batches):
-            if first >= wanted.stop:
+            if first >= stop:
                 break
             try:
                 own = _records_of(data)
@@ -77,10 +77,10 @@ class RecordBatches:
                 if place + 1 < len(self.batches):
                     following = max(first + 1, self.batches[place + 1][0])
                 self.damage = UnreadableBatch(self.partition, range(first, following), str(error))
-                self.offsets = range(wanted.start, max(wanted.start, first))
+                self.offsets = range(start, max(start, first))
                 break
-            if own and (own[0].offset < wanted.start or following > wanted.stop):
-                own = [record for record in own if record.offset in wanted]
+            if first <= start or following > stop:
+                own = [record for record in own if start <= record.offset < stop]
             records += own
             if len(records) >= _FEW_RECORDS:
                 yield records
@@ -109,12 +109,13 @@ class FetchedBytes:
 
     def batches(self) -> Iterator[tuple[tuple[int, ...], memoryview]]:
         """Each whole batch, after the fields of its head. A fetch may end in part of one."""
-        data, at = self.data, 0
-        while at + _HEAD.size <= len(data):
-            head = _HEAD.unpack_from(data, at)
-            start, at = at, at + _BEFORE_LENGTH + max(head[1], _SHORTEST)
-            if at <= len(data):
-                yield head, data[start:at]
+        data, start, size = self.data, 0, len(self.data)
+        while start + _HEAD.size <= size:
+            head = _HEAD.unpack_from(data, start)
+            end = start + _BEFORE_LENGTH + (head[1] if head[1] > _SHORTEST else _SHORTEST)
+            if end <= size:
+                yield head, data[start:end]
+            start = end
 
 
 class PartitionRecords(fetcher.PartitionRecords):  # type: ignore[misc]
@@ -155,11 +156,12 @@ class PartitionRecords(fetcher.PartitionRecords):  # type: ignore[misc]
                     if place == 0 and last_epoch != NO_EPOCH:
                         return batches, end, epoch
                     trail.epochs.append((end, last_epoch := epoch))
-                following = first + max(last, 0) + 1
+                following = first + 1 + (last if last > 0 else 0)
             transactional = magic >= 2 and attributes & _TRANSACTIONAL
             if not (transactional and _is_intact(data) and self._is_void(DefaultRecordBatch(data))):
                 batches.append((first, following, data))
-            end = max(end, following)
+            if following > end:
+                end = following
         return batches, end, None
 
     def _is_void(self, batch: Any) -> bool:
@@ -175,9 +177,9 @@ class PartitionRecords(fetcher.PartitionRecords):  # type: ignore[misc]
 
 def _is_intact(data: memoryview) -> bool:
     checksum, field = (crc32, _OLD_CHECKSUM) if data[_FORMAT] < 2 else (crc32c, _CHECKSUM)
-    found = 0
-    for start in range(field.stop, len(data), _CHECKED_AT_ONCE):
-        found = checksum(data[start : start + _CHECKED_AT_ONCE], found)
+    found, start = checksum(data[field.stop : _CHECKED_AT_ONCE]), _CHECKED_AT_ONCE
+    while start < len(data):
+        found = checksum(data[start : (start := start + _CHECKED_AT_ONCE)], found)
     return found == int.from_bytes(data[field])
 
 
