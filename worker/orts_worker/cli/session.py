@@ -125,5 +125,5 @@ def tell_no_worker() -> None:
 
 
 def tell(text: str) -> None:
-    """For all that is not a result."""
+    """Print to standard error, where all goes that is not a result."""
     print(text, file=sys.stderr)

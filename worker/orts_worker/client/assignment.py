@@ -41,7 +41,7 @@ def assign(experiment: str, unit: Unit, shares: Mapping[str, float]) -> str:
 
 
 def unit_text(unit: Unit) -> str:
-    """A missing id is refused: as the text "None" it would make one unit of all who lack an id."""
+    """Spell a unit's id. A missing one is refused, or all who lack an id would be the unit "None"."""
     if isinstance(unit, bool) or not isinstance(unit, str | int | UUID | Integral) or unit == "":
         raise InvalidInput(f"a unit is a non-empty string, an integer or a UUID, not {unit!r}")
     return str(unit)
@@ -59,7 +59,7 @@ class SegmentIndex:
         self._names = {name for names in self._places for name in names}
 
     def get(self, attributes: Attributes | None) -> dict[str, float] | None:
-        """That row's shares. With no attributes at all, the router is not routing by segment."""
+        """Return that row's shares. With no attributes at all, the router is not routing by segment."""
         if attributes is None or not self._segments:
             return None
         text = {name: attribute_text(attributes.get(name)) for name in self._names}.__getitem__

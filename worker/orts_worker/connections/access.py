@@ -107,7 +107,7 @@ class Access:
 
     @property
     def kafka_protocol(self) -> str:
-        """Unless a protocol is set, any security setting turns TLS on."""
+        """The protocol in force. Unless one is set, any security setting turns TLS on."""
         if self.kafka_security_protocol:
             return self.kafka_security_protocol
         if self.kafka_sasl_mechanism:

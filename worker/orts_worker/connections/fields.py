@@ -31,7 +31,7 @@ class Spelling(NamedTuple):
 
 
 def setting(meaning: str, default: object = None, *, needs: str = "", commands: str = "") -> Any:
-    """`needs` must be given with this setting. `commands` are those that take it, if not all do."""
+    """Declare a setting. `needs` must be given with it, and only `commands` take it, if any are named."""
     declared = {"meaning": meaning, "needs": needs, "commands": commands.split()}
     return dataclasses.field(default=default, metadata=declared)
 

@@ -30,7 +30,7 @@ _TOKEN = re.compile(r"[\x21-\x7e]+")
 
 @cache
 def security_options(access: Access) -> dict[str, Any]:
-    """Made once, so that all clients share their token."""
+    """Return aiokafka's options for TLS and SASL. They are made once, so all clients share a token."""
     options: dict[str, Any] = {"security_protocol": access.kafka_protocol}
     if access.kafka_protocol.endswith("SSL"):
         options["ssl_context"] = tls_context("kafka", access.tls("kafka"))

@@ -37,7 +37,7 @@ class _Renewing(ssl.SSLContext):
 
 @cache
 def tls_context(server: str, tls: Tls) -> ssl.SSLContext:
-    """`server` is the prefix of the settings: kafka or redis."""
+    """Return the TLS context for a server. `server` is the prefix of its settings: kafka or redis."""
     context = _Renewing(ssl.PROTOCOL_TLS_CLIENT)
     context.follow(server, tls)
     return context

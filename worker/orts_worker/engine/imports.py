@@ -113,7 +113,7 @@ class Imports:
             self.step(key)
 
     def step_if_rested(self) -> None:
-        """So an import ends even if the command that began it has died."""
+        """Take a step unasked, so that an import ends even if the command that began it has died."""
         begun = [self._progress[run] for run in self._begun()]
         if begun and all(self._head.now >= progress.moved_at + _REST for progress in begun):
             self.step(begun[0].experiment)

@@ -54,7 +54,7 @@ class Metric(Struct, frozen=True, kw_only=True, dict=True, forbid_unknown_fields
 
     @cached_property
     def window_us(self) -> int:
-        """Only for a metric of `Definition.measured`, where each has its window."""
+        """The window in microseconds, which each metric of `Definition.measured` has."""
         return parse_duration(self.window or "")
 
 

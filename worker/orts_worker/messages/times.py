@@ -24,7 +24,7 @@ def to_datetime(time: int) -> datetime:
 
 
 def from_datetime(moment: datetime) -> int:
-    """A moment with no zone is in UTC."""
+    """Return a moment's time. A moment with no zone is in UTC."""
     return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
 
 

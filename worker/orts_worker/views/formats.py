@@ -30,7 +30,7 @@ def chance(probability: float | None) -> str:
 
 
 def share(fraction: float) -> str:
-    """Unlike a chance, a share can be all or nothing."""
+    """Spell a share, which unlike a chance can be all or nothing."""
     return f"{fraction:.0%}" if fraction in (0, 1) else chance(fraction)
 
 
@@ -57,13 +57,13 @@ def statistic(value: float | None) -> str:
 
 
 def when(time: datetime) -> str:
-    """For a sentence or a table, in UTC."""
+    """Spell a time in UTC, for a sentence or a table."""
     time = time.astimezone(UTC) if time.tzinfo else time
     return f"{time.day} {time:%b %Y %H:%M:%S}".removesuffix(":00")
 
 
 def moment(time: int) -> str:
-    """As a command takes it."""
+    """Spell a time as a command takes it."""
     return format_time(time // SECOND * SECOND)
 
 

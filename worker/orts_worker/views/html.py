@@ -58,7 +58,7 @@ def list_page(listing: Listing, deployment: str, notice: str | None) -> bytes:
 def experiment_page(
     allocation: Allocation, drawing: Drawing | None, deployment: str, notice: str | None, root: str
 ) -> bytes:
-    """`root` is the list's address, relative to this page."""
+    """Render an experiment's page. `root` is the list's address, relative to it."""
     summary = OverviewRow.of(allocation)
     return _fill("one", summary=summary, drawing=drawing, deployment=deployment, notice=notice, root=root)
 

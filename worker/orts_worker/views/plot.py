@@ -70,7 +70,7 @@ class Plot:
         return self.height - 24
 
     def across(self, x: float) -> float:
-        """In percent of the area that is drawn on, since a page stretches that but not the labels."""
+        """Give a place in percent of the plotted area, since a page stretches that but not the labels."""
         return round(100 * (x - self.left) / (self.right - self.left), 2)
 
     def down(self, y: float) -> float:

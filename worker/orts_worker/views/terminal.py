@@ -92,7 +92,7 @@ def overview(allocations: Sequence[Allocation], *, live: bool = True) -> Iterato
 
 
 def with_step(text: str, step: NextStep | None, indent: int) -> str:
-    """For output that is not wrapped. Each command has a line of its own."""
+    """Join a text and its step for output that is not wrapped. Each command has a line of its own."""
     lines = [f"{text} {step.text}", *step.commands] if step else [text]
     return f"\n{' ' * indent}".join(map(printable, lines))
 

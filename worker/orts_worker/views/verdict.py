@@ -35,7 +35,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(allocation: Allocation, *, live: bool = True) -> Verdict:
-    """Without `live`, as for a replay, nobody was served the shares and no command applies."""
+    """Say where an experiment stands. Without `live`, as in a replay, no command applies."""
     stage, headline = _headline(allocation)
     step = _step(allocation, stage)
     if step and not live:

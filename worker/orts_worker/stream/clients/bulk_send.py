@@ -20,7 +20,7 @@ class BulkSender:
         return sorted(await self._producer.partitions_for(topic))
 
     async def send(self, topic: str, values: Mapping[int, Sequence[bytes]]) -> None:
-        """Each partition's values, in order. Returns once all are acknowledged."""
+        """Produce each partition's values in order, and return once all are acknowledged."""
         async with asyncio.timeout(SEND_SECONDS):
             await asyncio.gather(*(self._send(topic, *own) for own in values.items()))
 

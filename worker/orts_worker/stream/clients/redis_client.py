@@ -32,7 +32,7 @@ _SCRIPT_DENIED = re.compile("ACL failure in script|user executing the script")
 
 @asynccontextmanager
 async def open_redis(settings: Settings) -> AsyncIterator[Redis]:
-    """An error of Redis that leaves the block becomes a Failure that names the server and the cause."""
+    """Connect to Redis. Its errors leave the block as a Failure that names the server and the cause."""
     async with AsyncExitStack() as stack:
         server = server_client(settings, stack)
         try:

@@ -42,7 +42,7 @@ async def check_rights(
     topics: Mapping[str, list[str]],
     groups: Sequence[str] = (),
 ) -> None:
-    """Of a topic that does not exist yet, Kafka only tells whether we could see it."""
+    """Raise if we lack a right. Of a topic that does not exist yet, Kafka only tells if we could see it."""
     try:
         described = (await admin._send_request(_AskOperations(topics))).topics
     except NotImplementedError:

@@ -27,7 +27,7 @@ _UNCLEAN = "unclean.leader.election.enable"
 
 @asynccontextmanager
 async def open_admin(settings: Settings) -> AsyncIterator[AIOKafkaAdminClient]:
-    """An error of Kafka that leaves the block becomes a Failure."""
+    """Connect an admin client to Kafka, whose errors leave the block as a Failure."""
     check_aiokafka()
     broker = await working_broker(settings)
     admin = AIOKafkaAdminClient(**settings.kafka_options() | {"bootstrap_servers": broker})
@@ -45,7 +45,7 @@ async def open_admin(settings: Settings) -> AsyncIterator[AIOKafkaAdminClient]:
 
 
 async def partition_counts(admin: AIOKafkaAdminClient) -> dict[str, int]:
-    """Of every topic that we may see. Asking for one by name could make the broker create it, uncompacted."""
+    """Count every topic's partitions. Asking by name could make the broker create one, uncompacted."""
     return {t["topic"]: len(t["partitions"]) for t in await admin.describe_topics() if t["partitions"]}
 
 

@@ -153,7 +153,7 @@ class Control(DeploymentReader):
 async def open_control(
     settings: Settings, *, create: bool = False, check: bool = True
 ) -> AsyncIterator[Control]:
-    """With `create`, missing topics are created. Otherwise a deployment without them has no experiments."""
+    """Connect to a deployment, and read its definitions. With `create`, missing topics are created."""
     try:
         async with AsyncExitStack() as stack:
             async with open_admin(settings) as admin:

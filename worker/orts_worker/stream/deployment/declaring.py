@@ -80,7 +80,7 @@ def started_earlier(control: Control, declarations: Mapping[str, Declaration]) -
 
 
 async def declare(control: Control, declarations: Mapping[str, Declaration | None]) -> bool:
-    """None removes an experiment. Return whether a worker has already published the result."""
+    """Declare these experiments, or remove those that are None. Say if a worker has published the result."""
     definitions = control.definitions
     declarations = {
         key: each and replace(each, by=control.by, reason=control.reason)

@@ -91,7 +91,7 @@ class Definitions(KnownDefinitions):
         return news
 
     async def topic_ids(self, others: Iterable[str]) -> dict[str, str]:
-        """Of this topic and the others."""
+        """Return Kafka's ids of this topic and of the others."""
         async with asyncio.timeout(_READ_SECONDS):
             return await topic_ids(self._consumer, [self.topic, *others])
 

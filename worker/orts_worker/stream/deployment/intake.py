@@ -80,7 +80,7 @@ async def store_subscription(redis: Redis, name: str, subscription: Subscription
 
 
 async def stored_subscription(redis: Redis, name: str) -> Subscription | None:
-    """That of the worker that stored its own last."""
+    """Return the subscription that a worker stored last."""
     stored = await redis.get(f"{name}:subscription")
     return msgspec.msgpack.decode(stored, type=Subscription) if isinstance(stored, bytes) else None
 
@@ -90,6 +90,6 @@ async def store_intake(redis: Redis, name: str, intake: Intake) -> None:
 
 
 async def stored_intakes(redis: Redis, name: str, topics: Iterable[str]) -> list[Intake]:
-    """Of those topics that had a rejection in the last day."""
+    """Return the intakes of those topics that had a rejection in the last day."""
     stored = [await redis.get(f"{name}:intake:{topic}") for topic in topics]
     return [msgspec.msgpack.decode(each, type=Intake) for each in stored if isinstance(each, bytes)]

@@ -84,7 +84,7 @@ class DeploymentReader:
         return sorted(dict.fromkeys([*published, *recent]), key=lambda change: change.time)
 
     async def topic_ids(self, event_topics: Iterable[str]) -> dict[str, str]:
-        """Of the definitions, the shard log and these."""
+        """Return Kafka's ids of the definitions topic, the shard log and these topics."""
         async with open_definitions(self.settings) as definitions:
             return await definitions.topic_ids([self.settings.log_topic, *event_topics])
 
@@ -93,7 +93,7 @@ class DeploymentReader:
         return await stored_subscription(self.redis, self.settings.name)
 
     async def event_topics(self) -> Sequence[str]:
-        """Those that the workers read, which our own settings need not name."""
+        """Return the topics that the workers read, which our own settings need not name."""
         if subscription := await self.subscription():
             return list(subscription.formats)
         for store in self.stores:
@@ -114,7 +114,7 @@ class DeploymentReader:
         return False
 
     async def wrong_redis(self) -> str | None:
-        """Says so if workers have published allocations, and yet this Redis has never heard of them."""
+        """Return a complaint if workers have published allocations that this Redis has never heard of."""
         partitions = self.partitions_of([self.settings.allocations_topic])
         if not partitions or await self.subscription():
             return None

@@ -83,7 +83,7 @@ class Recovery:
         await self._examine_events(committed, truncated, starts, ends, recreated)
 
     async def carry_out(self) -> None:
-        """Safe to run again after a crash, since what marks a loss as accepted is written last."""
+        """Make the changes. It is safe to run again after a crash, since the loss is accepted last."""
         control, settings = self._control, self._settings
         for step in self._steps:
             await step()

@@ -29,7 +29,7 @@ class Imported(NamedTuple):
 
 
 async def export_experiment(control: Control, key: str) -> Export[Part]:
-    """With a worker running, it holds all that was produced before the call."""
+    """Return an experiment's state. With a worker running, it holds all that was produced before the call."""
     declaration, number, began = control.declaration(key), control.shard_of(key), wall.now()
     if await control.stores[number].has_owner():
         await control.command(key, Sync())

@@ -147,7 +147,7 @@ async def first_look(
 
 
 def latest_allocation(shard: "Shard", key: str) -> Allocation | None:
-    """With every event that the shard has taken in. This changes the shard, so it must be a private copy."""
+    """Work out the allocation with every event that the shard has. It changes the shard, so pass a copy."""
     if key not in shard.experiments:
         return None
     shard.fold(Command("", key, Sync()), shard.head.now)

@@ -181,7 +181,7 @@ class Lines:
         self.by_metric: defaultdict[MetricFamily, list[str]] = defaultdict(list)
 
     def add(self, metric: MetricFamily, value: float | None, labels: str = "") -> None:
-        """An unknown value gets no series."""
+        """Add one sample, unless its value is unknown."""
         if value is not None and math.isfinite(value):
             self.by_metric[metric].append(f"{metric.name}{{{labels}}} {value:.15g}\n")
 

@@ -101,7 +101,7 @@ def version_of(stored: Stored) -> int:
 
 
 async def whole_subject(reader: DeploymentReader, key: str) -> Subject:
-    """For a report. Only batches that are older than the journal are looked for in the audit topic."""
+    """Gather all that a report shows. Only batches older than the journal come from the audit topic."""
     definition = reader.declaration(key).definition
     if (allocation := (await reader.allocations([key])).get(key)) is None:
         raise Failure(f"no worker has taken up {key!r} yet; start one with `orts-worker run`")

@@ -43,7 +43,7 @@ class Evaluator:
     async def evaluate(
         self, allocation: Allocation, unit: str, context: Mapping[str, object], *, seen: bool
     ) -> Evaluation:
-        """An arm that is `seen` is an exposure."""
+        """Give a unit its arm, and report an exposure if the arm is `seen`."""
         prepared = self._prepared.get(allocation.experiment)
         _, routing, template = (
             prepared if prepared and prepared[0] is allocation else self._prepare(allocation)

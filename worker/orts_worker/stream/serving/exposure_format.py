@@ -60,7 +60,7 @@ class ExposureFormat:
         self._decoder = decoder_for(str(file))
 
     def template(self, experiment: str, arms: Sequence[str], paths: Paths = ()) -> Template | None:
-        """None if the worker would not count what we could write. `paths` are those of each attribute."""
+        """Make a template, or None if the worker would not count it. `paths` are those of each attribute."""
         demand = Demand(attributes={experiment: list(map(list, paths))} if paths else {})
         values = [f"value {number}" for number in range(len(paths))]
         for rule in self._mapping.rules:
