@@ -7,7 +7,7 @@ import msgspec
 from orts_worker.messages.schemas.examples import EXAMPLES, as_json
 
 
-class _Topic(NamedTuple):
+class _Channel(NamedTuple):
     action: Literal["send", "receive"]
     messages: list[str]
     description: str
@@ -15,25 +15,29 @@ class _Topic(NamedTuple):
 
 
 _TOPICS = {
-    "events": _Topic(
+    "events": _Channel(
         "receive",
         ["exposure", "conversion", "link", "counts"],
         "The default event topic; ORTS_EVENT_TOPICS names others. Any key and any partitioner will do, but "
         "key counts by experiment to fix their order.",
     ),
-    "allocations": _Topic(
+    "allocations": _Channel(
         "send",
         ["allocation"],
         "Keyed by experiment. Keep the highest version. A record with no value removes the experiment.",
         {"cleanup.policy": ["compact"]},
     ),
-    "batches": _Topic(
+    "batches": _Channel(
         "send",
         ["batch"],
-        "The audit log: one message per closed batch. A repeat after a crash has the same counts.",
+        "The audit log: a message for each closed batch, and another when it is amended. Keep the highest "
+        "revision.",
         {"retention.ms": -1},
     ),
-    "rejected": _Topic("send", ["rejected"], "Each record that could not be used, with the cause."),
+    "history": _Channel(
+        "send", ["change"], "Keyed by experiment: each change to it, by whom and why.", {"retention.ms": -1}
+    ),
+    "rejected": _Channel("send", ["rejected"], "Each record that could not be used, with the cause."),
 }
 
 
@@ -71,7 +75,7 @@ def asyncapi_document() -> dict[str, Any]:
     }
 
 
-def _channel(name: str, topic: _Topic) -> dict[str, Any]:
+def _channel(name: str, topic: _Channel) -> dict[str, Any]:
     channel = {
         "address": f"{{name}}.{name}",
         "description": topic.description,

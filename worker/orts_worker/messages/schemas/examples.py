@@ -7,7 +7,15 @@ from typing import Any
 import msgspec
 
 from orts_worker.messages import native
-from orts_worker.messages.outputs import Allocation, ArmCounts, ArmFigures, Batches, ClosedBatch, Rejected
+from orts_worker.messages.outputs import (
+    Allocation,
+    ArmCounts,
+    ArmFigures,
+    Batches,
+    Change,
+    ClosedBatch,
+    Rejected,
+)
 
 _START = datetime(2027, 1, 4, 10, tzinfo=UTC)
 
@@ -51,6 +59,7 @@ EXAMPLES: dict[str, msgspec.Struct] = {
         arms={"A": ArmCounts(20_000, 600), "B": ArmCounts(20_000, 640)},
         shares={"A": 0.5, "B": 0.5},
     ),
+    "change": Change(_START, "disabled B", by="dana", reason="its image is broken"),
     "rejected": Rejected(
         topic="orts.events",
         partition=2,
