@@ -42,7 +42,7 @@ def backfill(
 async def run_backfill(control: "Control", key: str, since: int) -> None:
     """Backfill with a progress bar, and say what came of it."""
     from orts_worker.stream.ingest.backfill import backfill
-    from orts_worker.views.commands import backfill_command
+    from orts_worker.views.findings import backfill_command
     from orts_worker.views.formats import commonest, moment, printable
 
     gc.set_threshold(_GC_THRESHOLD)

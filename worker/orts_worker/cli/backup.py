@@ -53,7 +53,7 @@ def import_(
     """
     from orts_worker.engine.exports import read_export
     from orts_worker.stream.deployment.transfer import import_experiment
-    from orts_worker.views.commands import backfill_command
+    from orts_worker.views.findings import backfill_command
 
     who = author(by, reason)
     with file.open("rb") as opened:

@@ -42,7 +42,7 @@ def apply(
     from orts_worker.messages.experiments_file import load_experiments
     from orts_worker.stream.clients.topics import check_event_topics
     from orts_worker.stream.deployment.declaring import changed, declare, plan, started_earlier
-    from orts_worker.views.commands import backfill_command
+    from orts_worker.views.findings import backfill_command
 
     definitions = load_experiments(file)
 

@@ -9,17 +9,7 @@ from typing import Annotated
 import typer
 
 from orts_worker import __version__
-from orts_worker.cli import (
-    backfill,
-    backup,
-    demo,
-    deployment,
-    doctor,
-    files,
-    recover,
-    simulate,
-    steering,
-)
+from orts_worker.cli import backfill, backup, demo, deployment, doctor, files, simulate, steering
 from orts_worker.cli.options import CommandFunction
 from orts_worker.messages.errors import Failure
 
@@ -39,7 +29,7 @@ def _register(*commands: CommandFunction) -> None:
 
 
 _register(deployment.run, deployment.serve, deployment.apply, deployment.status, deployment.history)
-_register(doctor.doctor, backfill.backfill, recover.recover)
+_register(doctor.doctor, backfill.backfill, doctor.recover)
 _register(demo.demo, demo.traffic, simulate.simulate)
 _register(steering.disable, steering.enable, steering.exclude, steering.pause, steering.resume)
 _register(steering.conclude, steering.close, steering.reset, deployment.remove)

@@ -39,7 +39,7 @@ _LINE_SECONDS = 2.0
 _BAR = 30
 
 
-class Worker(NamedTuple):
+class DemoWorker(NamedTuple):
     """The demo's worker process, with its log and the address of its page."""
 
     process: Popen[bytes]
@@ -48,7 +48,7 @@ class Worker(NamedTuple):
 
 
 @contextmanager
-def throwaway_deployment() -> Iterator[tuple[Settings, Worker]]:
+def throwaway_deployment() -> Iterator[tuple[Settings, DemoWorker]]:
     """Embedded servers and a worker. No ORTS_ variable applies, so it cannot touch a real deployment."""
     with embedded_servers() as servers, tempfile.TemporaryDirectory(prefix="orts-demo-") as folder:
         settings = Settings(
@@ -65,7 +65,7 @@ def throwaway_deployment() -> Iterator[tuple[Settings, Worker]]:
             # The commands on the page would otherwise go to the default servers.
             variables = f"ORTS_KAFKA_BROKERS={servers.kafka} ORTS_REDIS_URL={servers.redis_url}"
             tell(f"To run its commands in another shell: export {variables}")
-            yield settings, Worker(process, log, page)
+            yield settings, DemoWorker(process, log, page)
 
 
 async def mention_topics(settings: Settings) -> None:
@@ -80,7 +80,7 @@ def show(
     seconds: float | None,
     visitors_per_second: int,
     batch: str,
-    worker: Worker | None = None,
+    worker: DemoWorker | None = None,
 ) -> None:
     definitions, shop = demo_definitions(batch), Shop(batch)
     newest, view = NewestAllocations(Allocation), _View(worker.page if worker else None)

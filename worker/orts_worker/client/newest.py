@@ -11,7 +11,7 @@ import msgspec
 log = logging.getLogger(__name__)
 
 
-class _Versioned(Protocol):
+class _AnyAllocation(Protocol):
     @property
     def experiment(self) -> str: ...
     @property
@@ -20,7 +20,7 @@ class _Versioned(Protocol):
     def shares(self) -> Mapping[str, float]: ...
 
 
-_Message = TypeVar("_Message", bound=_Versioned)
+_Message = TypeVar("_Message", bound=_AnyAllocation)
 
 
 class NewestAllocations(Generic[_Message]):
@@ -77,7 +77,7 @@ class NewestAllocations(Generic[_Message]):
         self.problem = cause
 
 
-def _check(message: _Versioned, key: str) -> None:
+def _check(message: _AnyAllocation, key: str) -> None:
     if message.experiment != key:
         raise ValueError("its key is not its experiment")
     shares = message.shares.values()

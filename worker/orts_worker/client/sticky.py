@@ -42,7 +42,7 @@ _MOST_WAITING = 100_000
 _MARGIN_MS = 1_000
 
 
-class _Request(NamedTuple):
+class _Question(NamedTuple):
     key: str
     arguments: tuple[str, int, str]
     answer: asyncio.Future[str]
@@ -57,7 +57,7 @@ class StickyArms:
     def __init__(self, access: Access) -> None:
         self.problem: str | None = None
         self._access = access
-        self._waiting: list[_Request] = []
+        self._waiting: list[_Question] = []
         self._wanted = asyncio.Event()
         self._away = False
 
@@ -89,7 +89,7 @@ class StickyArms:
         if self._away:
             answer.set_result("")
         if not self._away or len(self._waiting) < _MOST_WAITING:
-            self._waiting.append(_Request(key, arguments, answer))
+            self._waiting.append(_Question(key, arguments, answer))
             self._wanted.set()
         return answer
 
@@ -126,14 +126,14 @@ class StickyArms:
         self.problem = problem
 
 
-async def _call(script: Any, requests: Sequence[_Request]) -> list[bytes]:
+async def _call(script: Any, requests: Sequence[_Question]) -> list[bytes]:
     arguments = [argument for request in requests for argument in request.arguments]
     arms: list[bytes] = await script([request.key for request in requests], arguments)
     return arms
 
 
-async def _call_by_slot(script: Any, requests: Sequence[_Request]) -> list[bytes]:
-    slots: dict[str, list[_Request]] = defaultdict(list)
+async def _call_by_slot(script: Any, requests: Sequence[_Question]) -> list[bytes]:
+    slots: dict[str, list[_Question]] = defaultdict(list)
     tags = [request.key.partition("}")[0] for request in requests]
     for tag, request in zip(tags, requests, strict=True):
         slots[tag].append(request)
@@ -142,7 +142,7 @@ async def _call_by_slot(script: Any, requests: Sequence[_Request]) -> list[bytes
     return [next(arms[tag]) for tag in tags]
 
 
-def _answer(requests: Sequence[_Request], arms: Sequence[bytes]) -> None:
+def _answer(requests: Sequence[_Question], arms: Sequence[bytes]) -> None:
     for request, arm in zip(requests, arms, strict=True):
         if not request.answer.done():
             request.answer.set_result(arm.decode())

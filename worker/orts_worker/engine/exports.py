@@ -37,7 +37,7 @@ class Export(Generic[_P]):
     time: int = 0
 
 
-class _Header(Struct):
+class _ExportHeader(Struct):
     experiment: str
     declaration: Declaration
     time: int = 0
@@ -47,7 +47,7 @@ class _Header(Struct):
 
 def export_blocks(export: Export[_P]) -> Iterator[bytes]:
     """The file's content, with one part encoded at a time."""
-    header = msgspec.msgpack.encode(_Header(export.experiment, export.declaration, export.time))
+    header = msgspec.msgpack.encode(_ExportHeader(export.experiment, export.declaration, export.time))
     checksum = xxh3_64()
     yield versioned(b"")
     for block in _framed(chain([(_HEADER, header)], ((name, dump(p)) for name, p in export.parts.items()))):
@@ -74,20 +74,20 @@ def read_export(file: BinaryIO, name: str) -> Export[bytes]:
     return Export(header.experiment, header.declaration, header.parts, time)
 
 
-def _read_format_1(file: BinaryIO) -> _Header:
-    header = msgspec.msgpack.decode(gzip.decompress(file.read()), type=_Header)
+def _read_format_1(file: BinaryIO) -> _ExportHeader:
+    header = msgspec.msgpack.decode(gzip.decompress(file.read()), type=_ExportHeader)
     header.parts = dict(format_1.upgrade_export(header.experiment, header.parts))
     return header
 
 
-def _read_parts(file: BinaryIO) -> _Header:
+def _read_parts(file: BinaryIO) -> _ExportHeader:
     parts, checksum = dict(_unframed(file)), xxh3_64()
     expected = parts.pop(_CHECKSUM, None)
     for block in _framed(parts.items()):
         checksum.update(block)
     if checksum.digest() != expected:
         raise ValueError("it fails its checksum")
-    header = msgspec.msgpack.decode(parts.pop(_HEADER), type=_Header)
+    header = msgspec.msgpack.decode(parts.pop(_HEADER), type=_ExportHeader)
     header.parts = parts
     return header
 

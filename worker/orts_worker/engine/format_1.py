@@ -38,7 +38,7 @@ _MOST_LINKS = 50
 _decode_table = msgspec.msgpack.Decoder(dict[str, tuple[str, memoryview]]).decode
 
 
-class _Experiment(Struct):
+class _OldExperiment(Struct):
     declaration: Declaration
     version: int
     decided_at: int
@@ -47,14 +47,14 @@ class _Experiment(Struct):
     previewed: Periods = field(default_factory=Periods)
 
 
-class _Schedule(Struct):
+class _OldSchedule(Struct):
     # The start, the batch length and the window of each.
     eras: list[tuple[int, int, int]]
     closed_until: int
 
 
-class _Join(Struct):
-    schedule: _Schedule
+class _OldJoin(Struct):
+    schedule: _OldSchedule
     slots: list[str]
     latest_exposure: int
     counts: EventCounts
@@ -71,7 +71,7 @@ def upgrade_export(key: str, parts: Stored) -> Stored:
     if "experiment/join/state" not in parts:
         return parts
     stored = within("experiment", parts)
-    goal = msgspec.msgpack.decode(stored["state"], type=_Experiment).declaration.definition.goal
+    goal = msgspec.msgpack.decode(stored["state"], type=_OldExperiment).declaration.definition.goal
     shared = [[parts[name]] if name in parts else [] for name in ("conversions", _LINKS)]
     join, experiments = _upgrade({key: stored}, {goal or "": shared[0]}, shared[1])
     counting = export_counting(join, key) if key in join.enrolments else {}
@@ -82,9 +82,9 @@ def _upgrade(
     experiments: Mapping[str, Stored], conversions: Mapping[str, Iterable[bytes]], links: Iterable[bytes]
 ) -> tuple[Join, dict[str, Stored]]:
     join = Join({}, {})
-    old = {key: msgspec.msgpack.decode(own["state"], type=_Experiment) for key, own in experiments.items()}
+    old = {key: msgspec.msgpack.decode(own["state"], type=_OldExperiment) for key, own in experiments.items()}
     joins = {
-        key: msgspec.msgpack.decode(experiments[key]["join/state"], type=_Join)
+        key: msgspec.msgpack.decode(experiments[key]["join/state"], type=_OldJoin)
         for key, state in old.items()
         if state.declaration.definition.input == "events"
     }
@@ -104,7 +104,7 @@ def _upgrade(
     return join, {key: _experiment(old[key], own, joins.get(key)) for key, own in experiments.items()}
 
 
-def _enrolment(declaration: Declaration, old: _Join) -> Enrolment:
+def _enrolment(declaration: Declaration, old: _OldJoin) -> Enrolment:
     enrolment, closed_until = Enrolment(), old.schedule.closed_until
     enrolment.define(declaration.definition, latest_exposure=-1)
     enrolment.add_arms(filter(None, old.slots))
@@ -115,7 +115,7 @@ def _enrolment(declaration: Declaration, old: _Join) -> Enrolment:
     return enrolment
 
 
-def _add_units(join: Join, enrolment: Enrolment, old: _Join, stored: Stored) -> None:
+def _add_units(join: Join, enrolment: Enrolment, old: _OldJoin, stored: Stored) -> None:
     numbers = {arm: number for number, arm in enrolment.arms.items()}
     arms, known = narrowest([numbers.get(arm, 0) for arm in old.slots]), np.array(list(map(bool, old.slots)))
     for rows in map(_table, within("remembered", stored).values()):
@@ -155,7 +155,7 @@ def _earliest(join: Join, enrolment: Enrolment) -> int:
     return min(remembered, enrolment.schedule.horizon)
 
 
-def _experiment(old: _Experiment, stored: Stored, join: _Join | None) -> Stored:
+def _experiment(old: _OldExperiment, stored: Stored, join: _OldJoin | None) -> Stored:
     published = PublishedCounts(old.version, old.decided_at, events=join.counts if join else EventCounts())
     # It is published again at once, with its open counts.
     state = State(old.declaration, old.previewed, published, refresh_at=0 if join else NEVER)

@@ -47,14 +47,14 @@ def read_only_routes(settings: Settings, published: Published) -> list[web.Route
             return msgspec.json.encode(render([allocations[key] for key in sorted(allocations)]))
 
         async def handle(_: web.Request) -> web.Response:
-            return _json(await asyncio.to_thread(body, held().copy()))
+            return web.json_response(body=await asyncio.to_thread(body, held().copy()))
 
         return handle
 
     async def one_experiment(request: web.Request) -> web.Response:
         if (allocation := held().get(request.match_info["key"])) is None:
             raise web.HTTPNotFound(text="there is no such experiment\n")
-        return _json(msgspec.json.encode(allocation))
+        return web.json_response(body=msgspec.json.encode(allocation))
 
     def held() -> dict[str, Allocation]:
         # An empty answer would tell a flag service that every flag is gone.
@@ -94,7 +94,3 @@ async def listening(settings: Settings, routes: Iterable[web.RouteDef]) -> Async
 def _probe_answer(problems: Iterable[str]) -> web.Response:
     lines = "".join(f"{problem}\n" for problem in problems)
     return web.Response(status=503 if lines else 200, text=lines or "ok\n")
-
-
-def _json(body: bytes) -> web.Response:
-    return web.Response(body=body, content_type="application/json")

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from aiokafka import errors
 
+from orts_worker.connections.redis_client import REDIS_AWAY
 from orts_worker.messages.formats import RegistryUnavailable
-from orts_worker.stream.clients.redis_client import REDIS_AWAY
 
 log = logging.getLogger(__name__)
 

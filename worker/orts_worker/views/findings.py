@@ -1,13 +1,13 @@
-"""What an allocation's guards and checks come to, in words."""
+"""What an allocation's guards and checks come to, in words, and the commands that people are advised to run."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from orts_worker.messages.outputs import Allocation, Change, MetricFigures
 from orts_worker.messages.phrases import counted
 from orts_worker.messages.shares import percent
-from orts_worker.views.commands import NextStep, command
-from orts_worker.views.formats import names, quoted, share, when
+from orts_worker.views.formats import moment, names, quoted, share, when
 from orts_worker.views.tables import counted_units, is_live
 
 Level = Literal["ok", "note", "warning", "problem"]
@@ -28,6 +28,13 @@ _SKIP_REASONS = {
     "excluded": "someone excluded it",
 }
 _REJECTIONS_WORTH_A_WARNING = 0.01
+
+
+class NextStep(NamedTuple):
+    """Something that a person is advised to do, and the commands that do it."""
+
+    text: str
+    commands: list[str]
 
 
 class Finding(NamedTuple):
@@ -54,6 +61,17 @@ def findings(allocation: Allocation, *, live: bool = True, with_open: bool = Tru
         urgent.insert(0, Finding("warning", text))
     found = [each if live else each._replace(step=None) for each in (*urgent, *rest)]
     return sorted(found, key=lambda each: each.level != "warning")
+
+
+def command(verb: str, key: str, *options: str) -> str:
+    """Spell a command, ready to paste into a POSIX shell."""
+    # A key that starts with a dash would be read as an option.
+    words = [*options, "--", key] if key.startswith("-") else [key, *options]
+    return shlex.join(["orts-worker", verb, *words])
+
+
+def backfill_command(key: str, since: int) -> str:
+    return command("backfill", key, "--since", moment(since))
 
 
 def skip_reason(reason: str | None) -> str:

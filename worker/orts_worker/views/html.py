@@ -19,7 +19,7 @@ from orts_worker.messages.phrases import counted
 from orts_worker.messages.times import from_datetime
 from orts_worker.views import findings, formats, tables
 from orts_worker.views.charts import REST_COLOUR, Charts, LiftAxis, colours_of
-from orts_worker.views.commands import command
+from orts_worker.views.findings import command
 from orts_worker.views.overview import NEEDS, Listing, OverviewRow, in_order
 from orts_worker.views.progress import why_these_shares
 from orts_worker.views.subject import Subject

@@ -14,8 +14,14 @@ from orts_worker.messages.intervals import Interval
 from orts_worker.messages.outputs import Allocation, MetricFigures
 from orts_worker.messages.phrases import counted
 from orts_worker.views import formats, tables
-from orts_worker.views.commands import NextStep
-from orts_worker.views.findings import described, findings, guard_standing, metric_terms, metric_wait
+from orts_worker.views.findings import (
+    NextStep,
+    described,
+    findings,
+    guard_standing,
+    metric_terms,
+    metric_wait,
+)
 from orts_worker.views.formats import UNKNOWN, printable, when
 from orts_worker.views.overview import OverviewRow, in_order
 from orts_worker.views.tables import arms_of, counted_units, counts_of
@@ -97,7 +103,7 @@ def with_step(text: str, step: NextStep | None, indent: int) -> str:
     return f"\n{' ' * indent}".join(map(printable, lines))
 
 
-class _Command:
+class _CommandLine:
     """Never wrapped, so that it can be copied."""
 
     def __init__(self, text: str) -> None:
@@ -144,7 +150,7 @@ def _words(allocation: Allocation, live: bool) -> Iterator[RenderableType]:
         lines.append((finding.text, "yellow" if finding.level == "warning" else "dim", finding.step))
     for text, style, step in lines:
         yield Text(printable(f"{text} {step.text}".lstrip() if step else text), style)
-        yield from map(_Command, step.commands if step else ())
+        yield from map(_CommandLine, step.commands if step else ())
 
 
 def _arms(allocation: Allocation) -> RenderableType:

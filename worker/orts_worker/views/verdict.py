@@ -12,7 +12,7 @@ from orts_worker.messages.phrases import counted
 from orts_worker.messages.shares import percent
 from orts_worker.messages.times import SECOND
 from orts_worker.views import formats
-from orts_worker.views.commands import NextStep, command
+from orts_worker.views.findings import NextStep, command
 from orts_worker.views.formats import about, names, quoted, statistic
 from orts_worker.views.tables import counted_units, is_live
 

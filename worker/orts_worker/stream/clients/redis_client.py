@@ -19,7 +19,6 @@ from orts_worker.connections.redis_client import (
     uses_tls,
     widen_to_cluster,
 )
-from orts_worker.connections.redis_client import REDIS_AWAY as REDIS_AWAY
 from orts_worker.connections.tls import connection_trouble
 from orts_worker.messages.errors import Failure
 from orts_worker.stream.settings import Settings

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
-from orts_worker.connections.errors import Broken as Broken
+from orts_worker.connections.errors import Broken
 from orts_worker.messages.errors import Failure
 from orts_worker.stream.clients.redis_client import server_info
 from orts_worker.stream.deployment.definitions import Deployment

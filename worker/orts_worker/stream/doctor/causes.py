@@ -12,8 +12,7 @@ from orts_worker.messages.times import from_datetime
 from orts_worker.stream.deployment.intake import Intake, stored_intakes
 from orts_worker.stream.deployment.reader import DeploymentReader
 from orts_worker.stream.doctor.survey import Survey, survey_topics
-from orts_worker.views.commands import backfill_command
-from orts_worker.views.findings import Finding, format_advice, rejection_level
+from orts_worker.views.findings import Finding, backfill_command, format_advice, rejection_level
 from orts_worker.views.formats import commonest, moment
 from orts_worker.views.tables import counted_conversions, counted_units
 

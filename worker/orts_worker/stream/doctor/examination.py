@@ -19,8 +19,7 @@ from orts_worker.stream.doctor.causes import Causes, latest_allocation
 from orts_worker.stream.doctor.servers import examine_kafka, examine_redis
 from orts_worker.stream.doctor.survey import Survey, survey_topics
 from orts_worker.stream.settings import Settings
-from orts_worker.views.commands import backfill_command
-from orts_worker.views.findings import Finding
+from orts_worker.views.findings import Finding, backfill_command
 from orts_worker.views.formats import about, moment
 from orts_worker.views.progress import next_close, why_these_shares
 from orts_worker.views.tables import counted_conversions, counted_units

@@ -37,22 +37,22 @@ _WANTED = re.compile(r"[^/]+/(?:state|decider/(goal|metric:[^/]+)/(?:state|page/
 
 
 # These read the start of the stored structs, and so pass over the cells of segments without building them.
-class _Served(Struct, array_like=True):
+class _BriefServed(Struct, array_like=True):
     mean: dict[str, float]
 
 
-class _Batch(Struct, array_like=True):
+class _BriefBatch(Struct, array_like=True):
     start: int
     arms: dict[str, Tally]
-    served: _Served | None = None
+    served: _BriefServed | None = None
 
 
-class _Learn(Struct, tag=Learn.__name__, array_like=True):
-    batch: _Batch
+class _BriefLearn(Struct, tag=Learn.__name__, array_like=True):
+    batch: _BriefBatch
     outcome: str = ""
 
 
-class _Journal(Struct):
+class _BriefJournal(Struct):
     page: msgspec.Raw
     exclusions: list[Exclude]
     mutes: list[Exclude]
@@ -60,7 +60,7 @@ class _Journal(Struct):
     spans: list[tuple[int, int] | None]
 
 
-_AnyStep: Any = reduce(or_, [_Learn if kind is Learn else kind for kind in get_args(Step)])
+_AnyStep: Any = reduce(or_, [_BriefLearn if kind is Learn else kind for kind in get_args(Step)])
 _decode_page = msgspec.msgpack.Decoder(list[_AnyStep]).decode
 
 
@@ -136,7 +136,7 @@ def past_of(key: str, stored: Stored, *, with_metrics: bool) -> Past:
                 )
             elif start in batches:
                 batches[start].metrics[name] = arms
-    journal = msgspec.msgpack.decode(goal["state"], type=_Journal)
+    journal = msgspec.msgpack.decode(goal["state"], type=_BriefJournal)
     whole = journal.first_page == 0 and (not journal.spans or "page/0" in goal)
     return Past(definition, list(batches.values()), [*journal.exclusions, *journal.mutes], whole)
 
@@ -145,7 +145,10 @@ def _journal(metric: str, stored: Stored) -> Stored:
     return within("decider/goal" if metric == GOAL else f"decider/metric:{quote(metric, safe='')}", stored)
 
 
-def _steps(journal: Stored) -> Iterator[_Learn]:
-    pages = [*within("page", journal).values(), msgspec.msgpack.decode(journal["state"], type=_Journal).page]
+def _steps(journal: Stored) -> Iterator[_BriefLearn]:
+    pages = [
+        *within("page", journal).values(),
+        msgspec.msgpack.decode(journal["state"], type=_BriefJournal).page,
+    ]
     for page in pages:
-        yield from (step for step in _decode_page(page) if isinstance(step, _Learn))
+        yield from (step for step in _decode_page(page) if isinstance(step, _BriefLearn))

@@ -126,4 +126,4 @@ class Ofrep:
 
 
 def _json(document: object, status: int = 200) -> web.Response:
-    return web.Response(status=status, body=msgspec.json.encode(document), content_type="application/json")
+    return web.json_response(body=msgspec.json.encode(document), status=status)
