@@ -93,17 +93,26 @@ class Forwarder:
             news.cancel()
         await self._threads.run(partial(self._hold, readings, sources))
 
-    async def send(self, reports: list[ProgressReport], partitions: dict[str, int]) -> dict[int, int]:
-        """Return where each shard's chunk lies in its log. `partitions` counts those of each event topic."""
+    def send(
+        self, reports: list[ProgressReport], partitions: dict[str, int]
+    ) -> asyncio.Future[dict[int, int]]:
+        """Send all that is held. The result is where each shard's chunk lies in its log.
+
+        `partitions` counts those of each event topic.
+        """
         limits, now = IdleLimits(self._settings.idle, self._settings.outage), wall.now()
         chunks = [Chunk(now, limits, partitions, reports, loads) for loads in with_links_merged(self._loads)]
         refusals = [Outgoing(self._settings.rejected_topic, None, message) for message in self._rejected]
         # Only now, since what was never sent is read again.
         self._vitals.events.update(self._outcomes)
         self.discard()
-        # These go first: with no commit to go by, the next reader starts after what the shards have had.
-        await self._vitals.retrying("write rejected records", partial(self._sender.send, refusals))
-        return await self._send(list(enumerate(chunks)))
+
+        async def deliver() -> dict[int, int]:
+            # These go first: with no commit to go by, the next reader starts after what the shards have had.
+            await self._vitals.retrying("write rejected records", partial(self._sender.send, refusals))
+            return await self._send(list(enumerate(chunks)))
+
+        return asyncio.ensure_future(deliver())
 
     def _decode(self, fetched: Fetched) -> list[Reading]:
         # By a slow clock of ours, good events would seem to come from the future.

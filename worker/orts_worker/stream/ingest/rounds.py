@@ -64,8 +64,9 @@ class Ingest(Service):
         self._pace = Pace(self._longest_silence)
         self._reports = Reports(self._longest_silence)
         self._committer = OffsetCommitter()
-        # Where the last report lies in each shard's log.
-        self._last_sent: dict[int, int] = {}
+        # The latest report, which gives where it lies in each shard's log, and where the one before lies.
+        self._sending: asyncio.Future[dict[int, int]]
+        self._sent_before: dict[int, int] = {}
         vitals.waiting["ingest"] = "joining the ingest group"
 
     async def introduce(self) -> None:
@@ -87,6 +88,8 @@ class Ingest(Service):
 
     async def _session(self) -> None:
         settings = self._settings
+        self._sending = asyncio.Future()
+        self._sending.set_result({})
         async with (
             open_definitions(settings) as definitions,
             join_group(
@@ -116,6 +119,7 @@ class Ingest(Service):
                 async with member.lock:
                     if damage.partition in self.sources:
                         await self._report(member, forwarder)
+                        await self._sending
                 raise
             except OffsetOutOfRangeError as error:
                 await forwarder.check_topics(now=True)
@@ -125,6 +129,7 @@ class Ingest(Service):
                     "where reading should go on"
                 ) from None
             finally:
+                self._sending.cancel()
                 await self._release(member)
 
     async def _read(self, member: Member, forwarder: Forwarder) -> None:
@@ -141,9 +146,9 @@ class Ingest(Service):
                 latest = self._round(began, bool(fetched))
                 if topping_up := not topping_up and self._is_worth_topping_up(latest):
                     continue
-                sent = await self._report_if_due(member, forwarder, latest)
+                reported = await self._report_if_due(member, forwarder, latest)
                 await self._committer.save(member.consumer)
-            await self._rest(latest, sent)
+            await self._rest(latest, reported)
 
     def _wait(self, wanted: list[TopicPartition]) -> float:
         """How many seconds a fetch may wait for records."""
@@ -196,42 +201,52 @@ class Ingest(Service):
             return False
         return self._pace.nears_a_close(latest.reports, latest.began)
 
-    async def _rest(self, latest: _Round, sent: dict[int, int]) -> None:
+    async def _rest(self, latest: _Round, reported: bool) -> None:
         """Let live events gather, and keep no further ahead of the shards than is of use."""
         if latest.live:
             # Once one partition has passed a deadline, the others are about to.
             if not latest.passes_a_deadline:
                 await asyncio.sleep(self._pace.rest(latest.reports, latest.began, wall.now()) / SECOND)
             # Allocations that are on their way out go before the next round's decoding.
-            await self._shards.handled(sent)
-        elif sent:
+            await self._shards.handled(await self._sending if reported else {})
+        elif reported:
             # Staying one report ahead keeps the log short, so no command waits behind a backlog.
-            await self._shards.handled(self._last_sent)
-        self._last_sent = sent or self._last_sent
+            await self._shards.handled(self._sent_before)
 
-    async def _report_if_due(self, member: Member, forwarder: Forwarder, latest: _Round) -> dict[int, int]:
-        """Return where each shard's chunk lies in its log, if any was sent."""
+    async def _report_if_due(self, member: Member, forwarder: Forwarder, latest: _Round) -> bool:
         records, now = sum(report.end - report.start for report in latest.reports), _monotonic()
         if records and self._reports.gathers_backlog(latest.reports, now):
-            return {}
+            return False
         if not (self._reports.is_due(records, now) or (records and self._is_awaited(forwarder, latest))):
-            return {}
+            return False
         if not records:
             await forwarder.learn_definitions()
         await forwarder.check_topics()
         self._reports.sent(records, _monotonic())
-        return await self._report(member, forwarder)
+        await self._report(member, forwarder)
+        # A catch-up decodes on while the brokers take the report.
+        if not any(report.behind for report in latest.reports):
+            await self._sending
+        return True
 
-    async def _report(self, member: Member, forwarder: Forwarder) -> dict[int, int]:
+    async def _report(self, member: Member, forwarder: Forwarder) -> None:
+        """Begin to send what has been read, once the last report has arrived."""
+        self._sent_before = await self._sending
         if not (sources := self.sources):
-            return {}
+            return
         partitions = {}
         for topic in self._settings.sources:
             own = [p.partition for p in sources if p.topic == topic]
             partitions[topic] = 1 + max([*own, *(member.consumer.partitions_for_topic(topic) or [0])])
-        offsets = await forwarder.send([source.take_report() for source in sources.values()], partitions)
-        self._committer.acknowledged = {partition: source.reported for partition, source in sources.items()}
-        return offsets
+        sending = forwarder.send([source.take_report() for source in sources.values()], partitions)
+        offsets = {partition: source.reported for partition, source in sources.items()}
+
+        async def acknowledged() -> dict[int, int]:
+            sent = await sending
+            self._committer.acknowledged = offsets
+            return sent
+
+        self._sending = asyncio.ensure_future(acknowledged())
 
     def _is_awaited(self, forwarder: Forwarder, latest: _Round) -> bool:
         """Whether what we hold may bring a result, or end the wait of a command."""
@@ -254,6 +269,7 @@ class Ingest(Service):
         return wanted
 
     async def _release(self, member: Member) -> None:
+        await asyncio.wait([self._sending])
         await self._committer.save(member.consumer, now=True)
         self.sources, self._committer = {}, OffsetCommitter()
 
