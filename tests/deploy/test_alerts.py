@@ -18,6 +18,7 @@ STALLED = 'orts_arm_stalled{experiment="e",arm="a",'
 MISMATCH = 'orts_sample_ratio_mismatch{experiment="e",'
 GAIN = 'orts_gain{experiment="e",bound="estimate",'
 GAIN_AT_MOST = 'orts_gain{experiment="e",bound="high",'
+SHARE_A, SHARE_B = (f'orts_allocation_share{{experiment="e",arm="{arm}",' for arm in "ab")
 OVERDUE = 'orts_batch_overdue_seconds{experiment="e",'
 CONCLUDED = 'orts_experiment_info{experiment="e",status="concluded",'
 RUNNING = 'orts_experiment_info{experiment="e",status="running",'
@@ -76,7 +77,7 @@ FIRING = [
     ("OrtsBatchesSkipped", NOTHING_FITS | {FITTED: "0x240", CONVERTED: "0x240"}),
     ("OrtsContrastsDrifting", {DRIFTING: FROM_100}),
     ("OrtsSampleRatioMismatch", dict.fromkeys([MISMATCH, BEATEN], FROM_100)),
-    ("OrtsLosingToEvenSplit", LOSING),
+    ("OrtsLosingToEvenSplit", LOSING | {SHARE_A: "0.6x240", SHARE_B: "0.4x240"}),
     ("OrtsEventsLate", {LATE_EXPOSURES: "0+100x240"}),
     ("OrtsEventsLate", {LATE_CONVERSIONS: "0+3x240"}),
     ("OrtsBatchesNotClosing", {OVERDUE: "0+60x240"}),
@@ -105,6 +106,7 @@ QUIET = {
     "a beaten arm with a promised share": {BEATEN: FROM_100, AT_LEAST: "0.2x240"},
     "a loss that a least share explains": LOSING | {AT_LEAST: "0.9x240"},
     "a loss that a most share explains": LOSING | {AT_MOST: "0.05x240"},
+    "an even split and an unlucky draw": LOSING | dict.fromkeys([SHARE_A, SHARE_B], "0.5x240"),
     "a rolling change of topics": {DISPUTED: "0x100 1x10 0x130"},
     "equal arms and bad luck": {GAIN: "-150x240", GAIN_AT_MOST: "-50x240"},
     "a few stragglers": {LATE_EXPOSURES: "0+10x240", LATE_CONVERSIONS: "0+1x240", REJECTED: "0+8x240"},

@@ -126,12 +126,14 @@ groups:
           page: *page
       # Equal arms gain nothing and are looked at after every batch, so the loss must be twice the interval's reach.
       # Limits on shares can lose by design. The 5% that a guard keeps for the reference is too little for that.
+      # Even shares lose or gain a little by the luck of the draw, and that little is known closely.
       - alert: OrtsLosingToEvenSplit
         expr: |
           2 * max by (job, experiment) (last_over_time(orts_gain{job="orts-worker", bound="high"}[2m]))
           < (max by (job, experiment) (last_over_time(orts_gain{job="orts-worker", bound="estimate"}[2m])) < 0)
           unless on (job, experiment) last_over_time(orts_share_limit{job="orts-worker", bound="min"}[2m]) > 0.05
           unless on (job, experiment) last_over_time(orts_share_limit{job="orts-worker", bound="max"}[2m]) < 1
+          unless on (job, experiment) stddev by (job, experiment) (last_over_time(orts_allocation_share{job="orts-worker"}[2m]) > 0) < 0.001
           unless on (job, experiment) last_over_time(orts_experiment_info{job="orts-worker", status=~"ended|concluded"}[2m])
         for: 5m
         labels: {severity: warning}
