@@ -115,3 +115,12 @@ def test_the_documented_defaults_are_the_real_ones(tmp_path):
     documented = load_experiments(path)["e"]
     assert (documented.least_share, documented.remember_us) == (plain.least_share, plain.remember_us)
     assert msgspec.structs.replace(documented, floor=None, remember=None) == plain
+
+
+def test_the_ways_through_the_code_name_real_functions():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    steps = re.findall(r"(?m)^\| `(\S+\.py)` \| (.+?) \|", page)
+    assert steps
+    for file, functions in steps:
+        defined = re.findall(r"def (\w+)", (ROOT / "worker/orts_worker" / file).read_text(encoding="utf-8"))
+        assert set(re.findall(r"\w+", functions)) <= set(defined), file
