@@ -143,13 +143,54 @@ def batch_starts(segment):
     return starts
 
 
+def truncate(kafka, deployment, offset):
+    """Lose the events from an offset on, as a leader that was out of sync does."""
+    segment = kafka.folder / "data" / f"{deployment.topic('events')}-0" / f"{0:020}.log"
+    kafka.stop()
+    data = segment.read_bytes()
+    segment.write_bytes(data[: batch_starts(data)[offset]])
+    for index in segment.parent.glob("*index"):
+        index.unlink()
+    kafka.start()
+    # An idempotent producer would notice the loss itself, and give up.
+    deployment._producer = Producer({"bootstrap.servers": kafka.address, "linger.ms": 200, "log_level": 0})
+    return segment
+
+
+UNCOMMITTED = """
+import asyncio
+from orts_worker.cli.main import main
+from orts_worker.stream.deployment import offsets
+
+offsets.commit = lambda *_: asyncio.sleep(0)
+main()
+"""
+
+
+@pytest.mark.long
+def test_events_count_that_take_the_offsets_of_lost_ones_which_were_never_committed(servers, tmp_path):
+    with (
+        LocalKafka(tmp_path / "kafka", {"broker.session.timeout.ms": 20_000}) as kafka,
+        Deployment(servers._replace(kafka=kafka.address), tmp_path, shards=1) as deployment,
+    ):
+        deployment.apply(EXPERIMENTS)
+        for start, options in (0, {}), (100, {"command": [sys.executable, "-c", UNCOMMITTED]}):
+            deployment.send(exposures(start, start + 100))
+            worker = deployment.start_worker(**options)
+            wait_for(lambda worker=worker: worker.metric('orts_events_total{outcome="accepted"}') == 100)
+            assert worker.stop() == 0
+        truncate(kafka, deployment, 100)
+        deployment.send(exposures(200, 330))
+        deployment.start_worker()
+        assert counted(deployment) == 330
+
+
 @pytest.mark.long
 def test_a_truncated_partition_and_a_damaged_batch(servers, tmp_path):
     with (
         LocalKafka(tmp_path / "kafka", {"broker.session.timeout.ms": 20_000}) as kafka,
         Deployment(servers._replace(kafka=kafka.address), tmp_path, shards=1) as deployment,
     ):
-        segment = kafka.folder / "data" / f"{deployment.topic('events')}-0" / f"{0:020}.log"
 
         def refusal():
             worker = deployment.start_worker(wait=False)
@@ -165,16 +206,7 @@ def test_a_truncated_partition_and_a_damaged_batch(servers, tmp_path):
         wait_for(lambda: worker.metric('orts_events_total{outcome="accepted"}') == 200)
         assert worker.stop() == 0
 
-        kafka.stop()
-        data = segment.read_bytes()
-        segment.write_bytes(data[: batch_starts(data)[100]])
-        for index in segment.parent.glob("*index"):
-            index.unlink()
-        kafka.start()
-        # An idempotent producer would notice the loss itself, and give up.
-        deployment._producer = Producer(
-            {"bootstrap.servers": kafka.address, "linger.ms": 200, "log_level": 0}
-        )
+        segment = truncate(kafka, deployment, 100)
         # The damage lies in a backlog, and beyond the first fetch.
         deployment.send([each | {"padding": "x" * 12_000} for each in exposures(200, 320)])
         for start, stop in (320, 330), (330, 340), (340, 345), (345, 6_350):

@@ -81,6 +81,10 @@ class Consumer(AIOKafkaConsumer):  # type: ignore[misc]
         """The leader epoch of the record that was read last before `offset`, or NO_EPOCH."""
         return self._trails[partition].epoch_before(offset) if partition in self._trails else NO_EPOCH
 
+    def epochs(self, partition: TopicPartition) -> list[tuple[int, int]]:
+        """The offset from which each leader epoch was read, oldest first."""
+        return self._trails[partition].epochs if partition in self._trails else []
+
     def follow_on(self, partition: TopicPartition, offset: int, epoch: int) -> None:
         """Take over from an earlier consumer, which read up to `offset` and last saw `epoch`."""
         self._trails[partition] = Trail(offset, [(offset - 1, epoch)])

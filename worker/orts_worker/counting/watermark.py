@@ -42,6 +42,8 @@ class ProgressReport(Struct, frozen=True, array_like=True):
     # When the broker last said that there was no more to read.
     drained_at: int | None = None
     behind: bool = False
+    # Each leader epoch that was first met in those offsets, after the offset at which it was.
+    epochs: tuple[tuple[int, int], ...] = ()
 
     def later_by(self, shift: int) -> "ProgressReport":
         """The same report by a clock that is `shift` ahead."""
@@ -64,6 +66,8 @@ class PartitionState(Struct):
     drained_at: int | None = None
     behind: bool = False
     silence: int = 0
+    # The leader epoch of the record before `position`.
+    epoch: int | None = None
 
 
 class Topic(Struct):
@@ -120,7 +124,17 @@ class Watermark(Struct):
         sources = self.topics[topic].sources if topic in self.topics else []
         del sources[len(offsets) :]
         for partition, source in enumerate(sources):
-            source.position = offsets[partition]
+            source.position, source.epoch = offsets[partition], None
+
+    def forget_replaced(self, report: ProgressReport) -> None:
+        """Go back if a new leader has given offsets that were seen to other records.
+
+        Ingest notices a truncation itself, but not of what a worker sent just before it died.
+        """
+        if report.epochs and (seen := self.position(report.topic, report.partition)):
+            source = self.topics[report.topic].sources[report.partition]
+            if (known := source.epoch) is not None:
+                source.position = min([seen, *(first for first, epoch in report.epochs if epoch > known)])
 
     def observe(
         self, partitions: Mapping[str, int], reports: Sequence[ProgressReport], now: int, limits: IdleLimits
@@ -169,6 +183,8 @@ class Watermark(Struct):
         if report.end < seen:
             return False
         source.position, source.drained_at, source.behind = report.end, report.drained_at, report.behind
+        if report.epochs:
+            _, source.epoch = report.epochs[-1]
         if report.progress is not None:
             source.progress = max(source.progress or 0, report.progress)
             self.front = max(self.front or 0, report.progress)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import TopicPartition
 
+from orts_worker.connections.consumer import Consumer
 from orts_worker.counting.table import Column
 from orts_worker.counting.watermark import PartitionProgress, ProgressReport
 from orts_worker.messages.times import MILLISECOND
@@ -24,11 +25,14 @@ class PartitionReader:
     drained_at: int | None = None
     event_time: int | None = None
     delivered: bool = False
+    # The offset from which each leader epoch was read.
+    epochs: list[tuple[int, int]] = field(default_factory=list)
     progress: PartitionProgress = field(default_factory=PartitionProgress)
 
-    async def locate(self, consumer: AIOKafkaConsumer) -> None:
+    async def locate(self, consumer: Consumer) -> None:
         """Note where the last fetch left the partition."""
         self.position = await consumer.position(self.partition)
+        self.epochs = consumer.epochs(self.partition)
         end = consumer.last_stable_offset(self.partition)
         if end is not None:
             self.lag = max(0, end - self.position)
@@ -53,6 +57,7 @@ class PartitionReader:
             progress=self.event_time,
             drained_at=self.drained_at,
             behind=self.behind,
+            epochs=tuple(each for each in self.epochs if self.reported <= each[0] < self.position),
         )
         self.reported, self.delivered = self.position, False
         return report
