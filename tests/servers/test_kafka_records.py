@@ -76,6 +76,28 @@ async def test_other_consumers_are_left_alone_and_another_version_is_refused(mon
         Consumer()
 
 
+@pytest.mark.parametrize(("size", "count", "least", "most"), [(10, 200_000, 0, 1.1), (20_000, 400, 1.9, 2.1)])
+async def test_a_fetch_grows_with_the_size_of_the_records(servers, tmp_path, size, count, least, most):
+    with Deployment(servers, tmp_path, shards=1) as deployment:
+        deployment.apply(EXPERIMENTS)
+        partition = aiokafka.TopicPartition(deployment.topic("events"), 0)
+        producer = Producer({"bootstrap.servers": servers.kafka, "batch.size": 1 << 16})
+        for number in range(count):
+            producer.produce(partition.topic, b"x" * size, partition=0)
+            if number % 50_000 == 0:
+                producer.flush()
+        producer.flush()
+        megabytes = []
+        async with Consumer(bootstrap_servers=servers.kafka, packed=True) as consumer:
+            consumer.assign([partition])
+            consumer.seek(partition, 0)
+            while await consumer.position(partition) < count:
+                for [own] in (await consumer.getmany(timeout_ms=1000)).values():
+                    megabytes.append(sum(len(data) for *_, data in own.batches) / 2**20)
+    assert len(megabytes) > 2
+    assert least < max(megabytes) < most
+
+
 # A worker that meets damage in the definitions between a fetch and its decoding.
 INTERRUPTED = """
 from orts_worker.cli.main import main

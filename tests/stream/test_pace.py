@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from aiokafka import TopicPartition
 
-from orts_worker.counting.watermark import ProgressReport
+from orts_worker.counting.watermark import IdleLimits, ProgressReport, Watermark
 from orts_worker.messages.times import HOUR, MILLISECOND, MINUTE, SECOND
 from orts_worker.stream.ingest.pace import Pace, Reports
+from orts_worker.stream.ingest.partitions import PartitionReader
 from tests.engine.rig import definition
 
 # Batches close at five past each hour.
@@ -91,3 +93,31 @@ def test_a_burst_does_not_wait_and_a_silence_is_reported_soon_and_then_regularly
 )
 def test_the_end_of_a_period_and_a_close_are_deadlines(before, after, passes):
     assert new_pace().passes_a_deadline(before, after) == passes
+
+
+def reader(number, event_time, lag):
+    return PartitionReader(TopicPartition("events", number), 0, 0, lag=lag, event_time=event_time)
+
+
+def others_report(*reports):
+    watermark = Watermark()
+    watermark.observe({"events": 3}, reports, NOW, IdleLimits(HOUR, HOUR))
+    return watermark
+
+
+@pytest.mark.parametrize(
+    ("slowest", "elsewhere", "paused"),
+    [
+        (reader(0, HOUR, 10**6), [], {1}),
+        (reader(0, 5 * HOUR - 10 * MINUTE, 10**6), [], set()),
+        # Waiting for a partition that has been read to its end would be for ever.
+        (reader(0, HOUR, 0), [], set()),
+        (reader(0, 5 * HOUR, 10**6), [ProgressReport("events", 2, 0, 9, True, HOUR, behind=True)], {0, 1}),
+        (reader(0, 5 * HOUR, 10**6), [ProgressReport("events", 2, 0, 9, True, HOUR)], set()),
+    ],
+)
+def test_a_partition_waits_while_it_is_far_ahead_of_one_with_a_backlog(slowest, elsewhere, paused):
+    pace = Pace(SECOND)
+    pace.declare([definition(batch="1h", window="1h")])
+    waiting = pace.far_ahead([slowest, reader(1, 5 * HOUR, 10**6)], others_report(*elsewhere))
+    assert {partition.partition for partition in waiting} == paused
