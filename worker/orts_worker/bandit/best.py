@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.special import owens_t
+from scipy.special.cython_special import owens_t
 
 from orts_worker.bandit.inputs import Array
 from orts_worker.bandit.sampling import LATTICE_ARMS, best_by_lattice, best_by_twins
@@ -40,33 +40,32 @@ def best_of_correlated(mean: Array, covariance: Array) -> tuple[list[float], lis
 
 
 def _best_of_few(mean: list[float], covariance: list[list[float]]) -> tuple[list[float], float]:
-    """The chances, and the expected highest effect, of up to three arms."""
-    arms = range(len(mean))
-    if len(mean) == 1:
-        return [1.0], mean[0]
-    variance = [
-        [max(covariance[i][i] + covariance[j][j] - 2 * covariance[i][j], LEAST_VARIANCE) for j in arms]
-        for i in arms
+    """The chances, and the expected highest effect, of up to three arms. The first leads, at 0."""
+    size = len(mean)
+    if size == 1:
+        return [1.0], 0.0
+    # For each arm, the variance of its contrast with the next one round.
+    variances = [
+        max(covariance[i][i] + covariance[i - 1][i - 1] - 2 * covariance[i][i - 1], LEAST_VARIANCE)
+        for i in range(1 - size, 1)
     ]
-    chances, highest = [], 0.0
-    for i in arms:
-        j, k = (i + 1) % len(mean), (i + 2) % len(mean)
-        sd = math.sqrt(variance[i][j])
-        lead = (mean[i] - mean[j]) / sd
-        if k == i:
-            chance, on_top = _normal_cdf(lead), 0.5
+    chances, highest = [0.0] * size, 0.0
+    for i, variance in enumerate(variances):
+        sd = math.sqrt(variance)
+        lead = (mean[i] - mean[i + 1 - size]) / sd
+        if size == 2:
+            chances[i], on_top = _normal_cdf(lead), 0.5
         else:
-            other_sd = math.sqrt(variance[i][k])
-            other_lead = (mean[i] - mean[k]) / other_sd
-            correlation = (variance[i][j] + variance[i][k] - variance[j][k]) / (2 * sd * other_sd)
+            other_sd = math.sqrt(variances[i - 1])
+            other_lead = (mean[i] - mean[i - 1]) / other_sd
+            correlation = (variance + variances[i - 1] - variances[i - 2]) / (2 * sd * other_sd)
             slack = math.sqrt(max(1 - correlation**2, LEAST_VARIANCE))
-            chance = _both_below(lead, other_lead, correlation, slack)
+            chances[i] = _both_below(lead, other_lead, correlation, slack) if i else 0.0
             on_top = _normal_cdf((other_lead - correlation * lead) / slack)
-        chances.append(chance)
         # By Stein's lemma, each pair adds its density of a tie times the chance that the tie is for first.
-        highest += mean[i] * chance + sd * math.exp(-lead * lead / 2) / math.sqrt(math.tau) * on_top
-    total = sum(chances)
-    return [chance / total for chance in chances], highest
+        highest += mean[i] * chances[i] + sd * math.exp(-lead * lead / 2) / math.sqrt(math.tau) * on_top
+    chances[0] = 1 - sum(chances[1:])
+    return chances, highest
 
 
 def _both_below(h: float, k: float, correlation: float, slack: float) -> float:

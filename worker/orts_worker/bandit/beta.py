@@ -36,7 +36,7 @@ class BetaTS(Policy):
         self._counts = updated
         return None
 
-    def _moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
+    def moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
         mean, sd = log_odds_moments(*self._counts[:, self._places(arms)] + 1)
         return mean, np.diag(sd**2)
 

@@ -148,7 +148,7 @@ class DiscountedTS(Policy):
         _, effective, mean, _ = self._table[:, self._places(arms)]
         return mean, self._reward_sd() / np.sqrt(np.maximum(effective, 1))
 
-    def _moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
+    def moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
         mean, sd = self._normals(arms)
         return mean, np.diag(sd**2)
 

@@ -20,15 +20,18 @@ from orts_worker.bandit.likelihoods import Likelihood
 # Convergence is quadratic, so the error left after a step this small is about its square.
 LAST_STEP = 1e-4
 MAX_STEPS = 200
+# A first step longer than this shows that the data are far from the prior.
+_FAR = 0.9
 # Gives a level a curvature even where every rate has underflowed.
 LEAST_WEIGHT = 1e-100
 
 
 class Fit(NamedTuple):
-    """The result of Newton's method. `scores` are the effects plus each batch's level, as (batches, arms)."""
+    """The result of Newton's method, with the likelihood's slopes there, as (batches, arms)."""
 
     posterior: Gaussian
-    scores: Array
+    gradient: Array
+    weights: Array
 
 
 def fit(prior: Gaussian, pull: Array | float, likelihood: Likelihood, fresh_levels: bool) -> Fit:
@@ -37,24 +40,32 @@ def fit(prior: Gaussian, pull: Array | float, likelihood: Likelihood, fresh_leve
     `pull` is a force on the effects at the prior's mean, which spares decay a solve of its own.
     """
     newton = _step_with_levels if fresh_levels else _step
-    guess, weights = likelihood.guess()
-    # The first step is to the least-squares blend of the prior and the guesses.
-    precision, moved, stride = newton(prior.precision, pull, weights * (guess - prior.mean), weights)
-    scores = prior.mean + stride
-    for _ in range(MAX_STEPS):
-        force = pull - prior.precision.dot(moved)
-        precision, step, stride = newton(prior.precision, force, *likelihood.slopes(scores))
+    moved = np.zeros(prior.size)
+    scores = prior.mean + likelihood.levels(prior.mean)[:, None] if fresh_levels else prior.mean[None]
+    for number in range(MAX_STEPS):
+        gradient, weights = likelihood.slopes(scores)
+        precision, step, stride = newton(
+            prior.precision, pull - prior.precision.dot(moved), gradient, weights
+        )
         lengths = np.abs(stride)
         longest = lengths.item(lengths.argmax())
+        if not number and longest > _FAR:
+            # Start again from the least-squares blend of the prior and each cell's own estimate.
+            guess, weights = likelihood.guess()
+            _, moved, stride = newton(prior.precision, pull, weights * (guess - prior.mean), weights)
+            scores = prior.mean + stride
+            continue
         if longest > 0.25:
             # A curvature grows at most e-fold per unit of score, so a step cut to this length always climbs.
             cut = math.log1p(longest) / longest
             step, stride = step * cut, stride * cut
-        moved, scores = moved + step, scores + stride
+        moved += step
         if longest < LAST_STEP:
             break
+        scores = scores + stride
     precision = symmetric(precision)
-    return Fit(Gaussian(prior.mean + moved, balanced(precision) if fresh_levels else precision), scores)
+    posterior = Gaussian(prior.mean + moved, balanced(precision) if fresh_levels else precision)
+    return Fit(posterior, gradient - weights * stride, weights)
 
 
 def _step(prior: Array, force: Array | float, gradient: Array, weights: Array) -> tuple[Array, Array, Array]:

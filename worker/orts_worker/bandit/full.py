@@ -34,7 +34,7 @@ class FullTS(LaplacePolicy):
         self._posterior = fit(*self._decayed(float(self._decay)), likelihood, fresh_levels=False).posterior
         return None
 
-    def _moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
+    def moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
         places = self._places(arms)
         covariance = invert(self._posterior.precision.copy())
         return self._posterior.mean[places], covariance[np.ix_(places, places)]

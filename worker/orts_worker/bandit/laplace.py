@@ -85,7 +85,7 @@ class LaplacePolicy(Policy):
         return Gaussian(mean, (1 - decay) * precision + restored), -(mean @ restored)
 
     def _integrate(self, arms: Sequence[str], sign: int) -> tuple[list[float], list[float]]:
-        mean, covariance = self._moments(arms)
+        mean, covariance = self.moments(arms)
         return best_of_correlated(sign * mean, covariance)
 
     def _save(self) -> dict[str, Any]:

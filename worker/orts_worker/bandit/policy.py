@@ -103,7 +103,7 @@ class Policy(ABC):
         arms = [] if reference is None else self._peers(reference)
         if reference is None or reference not in arms:
             return {}
-        mean, covariance = self._moments(arms)
+        mean, covariance = self.moments(arms)
         base = arms.index(reference)
         variance = covariance.diagonal() - 2 * covariance[base] + covariance[base, base]
         figures = zip(arms, (mean - mean[base]).tolist(), np.sqrt(np.abs(variance)).tolist(), strict=True)
@@ -114,7 +114,11 @@ class Policy(ABC):
         check_arms(arms)
         if unknown := [arm for arm in arms if arm not in self._index]:
             raise ValueError(f"the arm {unknown[0]!r} has not been observed")
-        return self._moments(arms)
+        return self.moments(arms)
+
+    @abstractmethod
+    def moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
+        """The same, give or take a shift that is common to all. The arrays may be shared."""
 
     def drop(self, arm: str) -> None:
         """Forget an arm, and nothing about the others. If it comes back, it is new."""
@@ -176,10 +180,6 @@ class Policy(ABC):
 
     @abstractmethod
     def _learn(self, batch: BatchInput) -> SkipReason | None: ...
-
-    @abstractmethod
-    def _moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
-        """The effects' mean and covariance, give or take a shift that is common to all."""
 
     @abstractmethod
     def _integrate(self, arms: Sequence[str], sign: int) -> tuple[list[float], list[float]]:

@@ -117,24 +117,24 @@ class RatioPolicy(LaplacePolicy):
             same_scales = bank.scales == bank_scales(scales_under(self.prior), size)
             bank = bank.joined(newcomers) if same_scales else self._new_bank()
         fitted = fit(self._posterior, 0.0, likelihood, fresh_levels=True)
-        trust = self._trust(fitted, likelihood)
-        self._posterior, self._bank = fitted.posterior, bank.after(_evidence(fitted, likelihood), trust)
+        trust = self._trust(fitted)
+        self._posterior, self._bank = fitted.posterior, bank.after(_evidence(fitted), trust)
         if self._bank.moving < MOVED:
             return
         at = fitted.posterior.mean
         if np.ptp(self._bank.blend()[0] - at) > _NEAR:
             loose = Gaussian(at, centring(size) / DEFAULT_PRIOR**2)
             fitted = fit(loose, 0.0, likelihood, fresh_levels=True)
-            self._bank = bank.after(_evidence(fitted, likelihood), trust)
+            self._bank = bank.after(_evidence(fitted), trust)
         if self._bank.moving >= MOVED:
             self._posterior = Gaussian.of_contrasts(*self._bank.blend())
 
-    def _trust(self, fitted: Fit, likelihood: Likelihood) -> float:
+    def _trust(self, fitted: Fit) -> float:
         """How far these batches may be believed about whether the effects have moved."""
         return 1.0
 
     def _new_bank(self) -> Bank:
-        moments = self._moments(self.arms) if self._index else (np.zeros(0), np.zeros((0, 0)))
+        moments = self.moments(self.arms) if self._index else (np.zeros(0), np.zeros((0, 0)))
         return Bank.around(*moments, scales_under(self.prior))
 
     def _link(self, arms: Collection[str]) -> None:
@@ -148,7 +148,7 @@ class RatioPolicy(LaplacePolicy):
         group = self._groups.get(arm, -1)
         return [other for other in self._index if self._groups.get(other) == group]
 
-    def _moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
+    def moments(self, arms: Sequence[str]) -> tuple[Array, Array]:
         places = self._places(arms)
         ground = self._posterior.best_known(places)
         # A decision asks several times, and with many arms the inversion is much of its cost.
@@ -217,12 +217,12 @@ class RatioPolicy(LaplacePolicy):
         self._bank = self._new_bank()
 
 
-def _evidence(fitted: Fit, likelihood: Likelihood) -> list[Evidence]:
+def _evidence(fitted: Fit) -> list[Evidence]:
     """A run of batches comes in two halves, so that a change within it can show."""
-    gradient, weights = likelihood.slopes(fitted.scores)
-    at, half = fitted.posterior.mean, len(weights) // 2
-    parts = (slice(half), slice(half, None)) if half else (slice(None),)
-    return [Evidence.of(at, gradient[part], weights[part]) for part in parts]
+    (at, _), gradient, weights = fitted
+    if half := len(weights) // 2:
+        return [Evidence.of(at, gradient[part], weights[part]) for part in (slice(half), slice(half, None))]
+    return [Evidence.of(at, gradient, weights)]
 
 
 def _among(places: list[int], mean: Array, covariance: Array) -> tuple[Array, Array]:

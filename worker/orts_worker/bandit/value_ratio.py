@@ -73,9 +73,9 @@ class ValueRatioTS(RatioPolicy):
         weight = importance / self._dispersion(np.array([conversions, totals / unit, deviations / unit**2]))
         return QuasiPoisson(table[0] / unit * weight, table[1] * weight)
 
-    def _trust(self, fitted: Fit, likelihood: Likelihood) -> float:
+    def _trust(self, fitted: Fit) -> float:
         """One huge order in a thin arm looks like a jump, so no batch may prove one alone."""
-        excess, expected = likelihood.slopes(fitted.scores)
+        _, excess, expected = fitted
         surprise = float((np.maximum(excess, 0) / np.sqrt(expected + LEAST_TOTAL)).max())
         return (MOST_SURPRISE / max(surprise, MOST_SURPRISE)) ** 2
 

@@ -25,7 +25,7 @@ class Effects:
     def held_by(cls, policy: Policy) -> "Effects":
         """What an OR-TS policy, for conversions or for values, now believes."""
         arms = policy.arms
-        return cls(arms, *policy.belief(arms)) if arms else cls((), (), ())
+        return cls(arms, *policy.moments(arms)) if arms else cls((), (), ())
 
     def __contains__(self, arm: str) -> bool:
         return arm in self.mean

@@ -5,7 +5,7 @@ These figures are for display. The verdict that alerts rest on is in `drift`.
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -72,10 +72,11 @@ class Series(NamedTuple):
 class History:
     """The last `HISTORY` estimates of one thing, packed so that storing them costs a copy."""
 
-    rows: bytes = b""
+    rows: bytearray = field(default_factory=bytearray)
 
     def add(self, time: float, estimate: float, variance: float) -> None:
-        self.rows = self.rows[-(HISTORY - 1) * _ROW.size :] + _ROW.pack(time, estimate, variance)
+        del self.rows[: -(HISTORY - 1) * _ROW.size]
+        self.rows += _ROW.pack(time, estimate, variance)
 
     def series(self) -> Series:
         rows = np.frombuffer(self.rows, dtype="<f8").reshape(-1, 3)
