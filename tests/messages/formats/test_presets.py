@@ -65,7 +65,9 @@ def test_a_rejected_event_gives_no_link():
 def test_only_a_declared_goal_is_rejected_for_an_odd_field():
     odd = TRACKED | {"userId": "v", "properties": {"value": "blue"}}
     assert "wrong type" in cause(odd, SEGMENT, demand=Demand({"purchase"}, valued={"purchase"}))
-    assert outcome(odd, SEGMENT, demand=Demand({"signup"})) == [logged_in("u", "v")]
+    sound = outcome(odd | {"properties": {}}, SEGMENT, demand=Demand({"signup"}))
+    assert outcome(odd, SEGMENT, demand=Demand({"signup"})) == sound
+    assert outcome(odd | {"timestamp": "soon"}, SEGMENT, demand=Demand({"signup"})) == []
     assert outcome(TRACKED, SEGMENT, demand=Demand({"signup"})) == [PURCHASE]
     assert "wrong type" in cause(CONVERSION | {"value": "blue"}, demand=Demand({"signup"}))
 

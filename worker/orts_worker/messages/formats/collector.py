@@ -108,15 +108,25 @@ class Collector:
         labels = fields.labels(self._targets, optional="experiment")
         table = self._table("conversion", fields, labels)
         unusable = set(fields.faults)
-        table["value"] = fields.values("value")
-        table["id"] = fields.event_ids("id")
-        fields.fault_broken(*(rule.fields[field] for field in ("value", "id") if field in rule.fields))
+        places = self._of_use(labels)
+        with fields.among(places) as some:
+            table["value"][places], table["id"][places] = some.values("value"), some.event_ids("id")
+            some.fault_broken(*(rule.fields[field] for field in ("value", "id") if field in rule.fields))
         if self._demand:
             self._excuse(fields, labels, unusable, self._demand)
         table = _without(table, fields)
         self._tables["conversion"] += (
             self._narrowed(table, fields.records) if self._wants.narrowed else [table]
         )
+
+    def _of_use(self, labels: Integers) -> Integers:
+        """The places of the conversions whose value and id matter. Most of a site's events are no goal."""
+        if self._strict or not (demand := self._demand):
+            return np.arange(len(labels))
+        goals = demand.goals | demand.narrowed.keys()
+        return np.isin(
+            labels, [n for n in _distinct(labels) if self._targets.known[n][0] in goals]
+        ).nonzero()[0]
 
     def _excuse(self, fields: Fields, labels: Integers, unusable: set[int], demand: Demand) -> None:
         """Withdraw the faults that need cost no experiment a conversion.

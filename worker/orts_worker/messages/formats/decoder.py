@@ -66,8 +66,9 @@ class Decoder:
         """Read the events in these records. One that cannot be used becomes a rejection.
 
         Rows count on from piece to piece, and `now` is in microseconds.
-        Without a `demand` every field is checked. With one, a value is checked only if its goal needs it, and
-        a faulty conversion of an undeclared goal is other traffic, unless the format is strict.
+        Without a `demand` every field is checked. With one, a value is checked only if its goal needs it.
+        Unless the format is strict, a conversion of an undeclared goal has no value or id, and is other
+        traffic if it is faulty.
         A conversion with a faulty value, whose goal is both valued and counted, is kept and also rejected.
         The only error raised is `RegistryUnavailable`.
         """

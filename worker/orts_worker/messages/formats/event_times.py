@@ -154,8 +154,10 @@ def _across(characters: bytes, starts: Integers, width: int) -> NDArray[np.uint8
 
 def _zones(tail: NDArray[np.uint8]) -> tuple[Integers, Integers]:
     """How many of the last six characters are a zone, and its offset in minutes."""
-    digits = tail[[1, 2, 4, 5]] - ord("0")
+    colon = tail[3] == ord(":")
+    lead = np.where(colon, tail[:3], tail[1:4])
+    digits = np.concatenate([lead[1:], tail[4:]]) - ord("0")
     hours, minutes = (digits[::2] * 10 + digits[1::2]).astype(np.int32)
-    sign = (tail[0] == ord("+")).astype(np.int32) - (tail[0] == ord("-"))
-    sign *= (tail[3] == ord(":")) & (digits.max(axis=0) <= 9) & (hours < 24) & (minutes < 60)
-    return abs(sign) * _OFFSET + (tail[5] == ord("Z")), sign * (hours * 60 + minutes)
+    sign = (lead[0] == ord("+")).astype(np.int32) - (lead[0] == ord("-"))
+    sign *= (digits.max(axis=0) <= 9) & (hours < 24) & (minutes < 60)
+    return abs(sign) * (len("+0100") + colon) + (tail[5] == ord("Z")), sign * (hours * 60 + minutes)

@@ -1,6 +1,7 @@
 """Reads and checks the fields of the records that one rule matched."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -78,7 +79,14 @@ class Fields:
         self.ignored: list[int] = []
         self.records = shared.records
         self._shared = shared
-        self._sources = rule.fields
+        self._rule, self._sources = rule, rule.fields
+
+    @contextmanager
+    def among(self, places: Integers) -> Iterator["Fields"]:
+        """Read only some of the rows, and take over their faults."""
+        yield (some := Fields(self._shared, self._rule, self.rows[places]))
+        for place, cause in some.faults.items():
+            self.faults.setdefault(int(places[place]), cause)
 
     def has(self, field: str) -> bool:
         return field in self._sources
