@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from orts_worker.deciding.actions import Enable
 from tests.engine.rig import Rig
 from tests.plain import HOUR, T0, conversion, counts, exposure
@@ -51,3 +53,40 @@ def test_a_guard_reads_counts_messages():
     allocation = rig.allocation("x")
     assert allocation["shares"] == {"A": 1, "B": 0}
     assert allocation["metrics"]["refunds"]["arms"]["B"]["lift"]["low"] > 2
+
+
+def trade_by_device(rig, rng, hours, sells, refunded):
+    """Phones buy half as much, a third of all sales come back, and a tenth are reported hours late."""
+    late = []
+    for _ in range(hours):
+        allocation, events = rig.allocation("x"), late.pop(0) if len(late) > 2 else []
+        late.append([])
+        for device, rate in ("desk", 0.3), ("phone", 0.15):
+            rows = [row for row in allocation.get("segments", []) if row["when"] == {"device": device}]
+            shares = (rows[0] if rows else allocation)["shares"]
+            for number, arm in enumerate(rng.choices(list(shares), list(shares.values()), k=1000)):
+                unit, time = f"{rig.now}-{device}-{number}", rig.now + number
+                events.append(exposure("x", arm, unit, time, segment={"device": device}))
+                if rng.random() < rate * sells.get(arm, 1):
+                    goals = ["buy", "refund"][: 1 + (rng.random() < refunded.get(arm, 1) / 3)]
+                    sent = late[-1] if rng.random() < 0.1 else events
+                    sent += [conversion(goal, unit, time + 10_000) for goal in goals]
+        rig.send(events)
+        rig.advance(rig.now + HOUR)
+    rig.send([event for events in late for event in events])
+    rig.advance(rig.now + HOUR // 2)
+    rig.restart()
+    return rig.allocation("x")
+
+
+@pytest.mark.parametrize("windows", [("1h", "14d"), ("24h", "1h")], ids=str)
+def test_a_slump_disables_no_healthy_arm_and_hides_no_harm_with_segments_and_late_events(windows):
+    rig, rng = Rig(), random.Random(2)
+    metrics = {"refunds": REFUNDS["refunds"] | {"window": windows[1]}}
+    settings = {"segments": ["device"], "per_segment": True, "shares": {"A": {"min": 0.2}}}
+    rig.apply("x", window=windows[0], metrics=metrics, **settings)
+    trade_by_device(rig, rng, 2, {}, {})
+    figures = trade_by_device(rig, rng, 8, {"A": 0.4}, {})["metrics"]["refunds"]
+    assert (figures["breached"], figures["held"], figures["excused"]) == ([], [], ["B"])
+    assert any(batch.revision for batch in rig.audit) == (windows[0] == "1h")
+    assert trade_by_device(rig, rng, 8, {"A": 0.4}, {"B": 2.5})["shares"] == {"A": 1, "B": 0}

@@ -182,7 +182,7 @@ def test_a_clearance_holds_through_a_dip_but_not_under_a_tighter_margin():
 def test_arms_that_a_harmful_leader_had_beaten_come_back():
     desk = leading(rules=EAGER)
     assert desk.allocation.arms["C"].state == "dropped"
-    desk.preview(harm(0))
+    desk.preview(harm(0), harm(1))
     assert [arm.state for arm in desk.allocation.arms.values()] == ["live", "disabled", "live"]
 
 

@@ -1,102 +1,223 @@
-"""A reference that loses a part of its sales loses their refunds too, and no other arm is blamed for that."""
+"""No arm is disabled for the refunds that come with more sales, or that a broken reference goes without."""
 
 import numpy as np
 import pytest
 
 from orts_worker.bandit import Tally
-from orts_worker.bandit.checks.slump import SlumpWatch
+from orts_worker.bandit.checks.spans import Spans, as_tallies
+from orts_worker.deciding.actions import Enable, Pause, Reset
+from orts_worker.deciding.batch import Batch
+from orts_worker.deciding.guard import recorded
+from orts_worker.messages.definitions import Rules
 from orts_worker.messages.goals import Metric
+from orts_worker.messages.shares import ShareLimit
+from orts_worker.views.findings import findings
 from tests.deciding.desk import Desk, at, tallies
 
 REFUNDS = {"m": Metric(goal="refund", better="lower", guard=0.1)}
 
 
-def hour_of(hour, rng, sales, refunded):
-    """The goal's and the metric's tallies. `sales` and `refunded` multiply some arms' usual rates."""
-    sold = {arm: int(rng.binomial(20_000, 0.05 * sales.get(arm, 1))) for arm in "ABC"}
-    back = {arm: int(rng.binomial(n, 0.3 * refunded.get(arm, 1))) for arm, n in sold.items()}
-    return [
-        tallies(
-            hour, metric, **{arm: (20_000, n, float(n), n * (1 - n / 20_000)) for arm, n in counts.items()}
-        )
-        for metric, counts in (("", sold), ("m", back))
-    ]
+class Shop(Desk):
+    """Arms have equal traffic whatever their shares. The goal and the metric each stay open for a time."""
 
+    def __init__(self, seed=0, units=20_000, open_for=(0, 0), cycle=0.0, **settings):
+        super().__init__(**{"metrics": REFUNDS} | settings)
+        self.rng, self.units, self.open_for, self.cycle = np.random.default_rng(seed), units, open_for, cycle
+        self.hours, self.phase = [], seed
 
-def breached_after(sales, refunded=None, open_for=(0, 0), **settings):
-    """Eight usual hours, eight with these changes, and six usual ones. Each metric stays open for a time."""
-    desk, rng, hours = Desk(**{"metrics": REFUNDS} | settings), np.random.default_rng(0), []
-    for hour in range(22):
-        changes = (sales, refunded or {}) if 8 <= hour < 16 else ({}, {})
-        hours.append(hour_of(hour, rng, *changes))
-        if closing := [hours[hour - lag][place] for place, lag in enumerate(open_for) if hour >= lag]:
-            desk.learn(*closing)
-        if still_open := [
-            pair[place] for place, lag in enumerate(open_for) for pair in hours[max(0, hour + 1 - lag) :]
-        ]:
-            desk.preview(*still_open)
-        if hour % 5 == 0:
-            desk.restart()
-    return desk.allocation.metrics["m"].breached
+    def trade(self, hours, sales=None, refunded=None):
+        """`sales` and `refunded` multiply some arms' usual rates. Returns the metric's figures."""
+        for _ in range(hours):
+            self.hours.append(self._hour(len(self.hours), sales or {}, refunded or {}))
+            lags = list(enumerate(self.open_for))
+            if closing := [self.hours[-1 - lag][place] for place, lag in lags if len(self.hours) > lag]:
+                self.learn(*closing)
+            if still_open := [pair[place] for place, lag in lags if lag for pair in self.hours[-lag:]]:
+                self.preview(*still_open)
+            if len(self.hours) % 5 == 0:
+                self.restart()
+        return self.figures
+
+    @property
+    def figures(self):
+        return self.allocation.metrics["m"]
+
+    @property
+    def disabled(self):
+        return [arm for arm, figures in self.allocation.arms.items() if figures.state == "disabled"]
+
+    def _hour(self, hour, sales, refunded):
+        units, rate = self.units, 0.05 * np.exp(self.cycle * np.sin((hour / 24 + self.phase / 6) * 2 * np.pi))
+        sold = {arm: int(self.rng.binomial(units, rate * sales.get(arm, 1))) for arm in self.settings["arms"]}
+        back = {arm: int(self.rng.binomial(n, 0.3 * refunded.get(arm, 1))) for arm, n in sold.items()}
+        return [
+            tallies(hour, name, **{arm: (units, n, float(n), n * (1 - n / units)) for arm, n in hits.items()})
+            for name, hits in (("", sold), ("m", back))
+        ]
 
 
 @pytest.mark.parametrize("open_for", [(0, 0), (3, 3), (1, 10), (10, 1)], ids=str)
 @pytest.mark.parametrize("left", [0.15, 0.75])
-def test_no_healthy_arm_is_disabled_while_the_reference_is_partly_broken(left, open_for):
-    assert breached_after({"A": left}, open_for=open_for) == []
+def test_a_slump_is_reported_and_neither_disables_nor_holds_a_healthy_arm(left, open_for):
+    shop = Shop(open_for=open_for)
+    shop.trade(8)
+    figures = shop.trade(8, {"A": left})
+    assert (figures.breached, figures.held) == ([], [])
+    assert figures.excused == figures.in_doubt == ["B", "C"]
+    figures = shop.trade(12)
+    assert figures.breached == figures.held == figures.excused == figures.in_doubt == []
+
+
+@pytest.mark.parametrize("healthy_hours", [0, 1, 2, 5])
+def test_a_reference_that_breaks_in_its_first_batches_disables_no_arm_at_the_margin(healthy_hours):
+    for seed in range(6):
+        shop = Shop(seed, units=3_000, cycle=0.3, arms=("A", "B"))
+        shop.trade(healthy_hours, {}, {"B": 1.1})
+        figures = shop.trade(24, {"A": 0.6}, {"B": 1.1})
+        assert (shop.disabled, figures.held + figures.excused) == ([], ["B"])
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"better": "lower"},
         {"decay": 0.0},
         {"metrics": {"m": Metric(goal="refund", better="lower", guard=0.1, reward="value")}},
+        {"steers": False, "open_for": (4, 0)},
     ],
-    ids=["lower is better", "no decay", "values"],
+    ids=["no decay", "values", "a replay whose metric closes first"],
 )
-def test_nor_under_other_settings(settings):
-    assert breached_after({"A": 0.5}, **settings) == []
+def test_an_arm_that_does_harm_during_a_slump_is_disabled_and_no_other(settings):
+    shop = Shop(**settings)
+    shop.trade(8)
+    shop.trade(8, {"A": 0.5})
+    assert shop.disabled == []
+    shop.trade(8, {"A": 0.5}, {"B": 1.6})
+    assert shop.disabled == shop.figures.breached == ["B"]
 
 
-def test_an_arm_that_does_harm_meanwhile_is_disabled():
-    assert breached_after({"A": 0.5}, {"B": 1.6}) == ["B"]
+@pytest.mark.parametrize(("units", "luck"), [(300, 1.4), (3_000, 3)], ids=["thin traffic", "a burst"])
+def test_a_few_good_hours_of_the_reference_hide_no_harm(units, luck):
+    for seed in range(4):
+        shop = Shop(seed, units, arms=("A", "B"))
+        shop.trade(6)
+        shop.trade(3, {"A": luck})
+        while not shop.disabled:
+            assert shop.trade(1, {}, {"B": 1.6}).excused == []
+            assert len(shop.hours) < 10 + 45_000 / units
 
 
-@pytest.mark.parametrize("better", ["higher", "lower"])
-def test_a_rise_in_the_other_arms_is_no_slump(better):
-    assert breached_after({"B": 1.6, "C": 1.6}, better=better) == ["B", "C"]
+@pytest.mark.parametrize("seed", range(6))
+def test_an_arm_that_comes_to_sell_and_refund_more_is_held_at_any_time_of_day(seed):
+    shop = Shop(seed, cycle=0.3, arms=("A", "B"), rules=Rules(act=True, hold=1))
+    shop.trade(24 if seed else 0, {}, {"B": 1.1})
+    figures = shop.trade(20, {"B": 1.5})
+    assert figures.breached == figures.held == ["B"]
+    assert (shop.allocation.shares, shop.allocation.winner) == ({"A": 0.5, "B": 0.5}, None)
 
 
-def test_a_guard_that_is_added_later_allows_for_an_earlier_slump():
-    desk, rng = Desk(metrics={"m": Metric(goal="refund", better="lower")}), np.random.default_rng(0)
-    for hour in range(12):
-        desk.learn(*hour_of(hour, rng, {"A": 0.5} if hour >= 6 else {}, {}))
-    desk.apply(metrics=REFUNDS)
-    assert desk.allocation.metrics["m"].breached == []
+def test_a_hold_is_noted_and_ends_by_itself_when_the_reference_is_mended():
+    shop = Shop()
+    assert shop.trade(6, {"A": 0.5}).held == ["B", "C"]
+    assert shop.allocation.history[-1].what == "the guard on m held back C: it may be more than 10% above A"
+    figures = shop.trade(12)
+    assert figures.breached == figures.held == figures.in_doubt == []
+    assert shop.allocation.history[-1].what == "the guard on m let go of C"
+
+
+def test_a_held_arm_is_disabled_once_it_is_worse_per_conversion_too_and_can_be_enabled():
+    shop = Shop()
+    assert shop.trade(40, {"B": 1.5}).held == ["B"]
+    shop.trade(3, {"B": 1.5}, {"B": 1.5})
+    assert (shop.disabled, shop.figures.held) == (["B"], [])
+    shop.trade(1)
+    shop.carry_out(Enable("B"))
+    assert shop.disabled == shop.figures.breached == []
+
+
+def test_an_arm_that_sells_a_little_more_gets_no_margin_on_top_of_that():
+    shop = Shop()
+    shop.trade(60, {"B": 1.2}, {"B": 1.09})
+    assert shop.disabled == ["B"]
+
+
+@pytest.mark.parametrize(
+    ("shares", "expected"),
+    [
+        ({}, [1 / 3, 1 / 3, 1 / 3]),
+        ({"C": ShareLimit(min=0.8)}, [0.1, 0.1, 0.8]),
+        ({"B": ShareLimit(min=0.6)}, [0.2, 0.6, 0.2]),
+        ({"A": 0.1, "C": ShareLimit(max=0.1)}, [0.1, 0.8, 0.1]),
+    ],
+)
+def test_a_hold_keeps_the_declared_limits_and_lasts_through_a_pause(shares, expected):
+    shop = Shop(shares=shares)
+    assert shop.trade(4, {"B": 1.5}).held == ["B"]
+    assert list(shop.allocation.shares.values()) == pytest.approx(expected)
+    shop.carry_out(Pause())
+    assert list(shop.allocation.shares.values()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("change", [Reset(), Reset("A"), Reset("B"), 1.0, None], ids=str)
+def test_a_reset_or_a_wider_margin_ends_a_hold(change):
+    shop = Shop()
+    assert shop.trade(4, {"B": 1.5}).held == ["B"]
+    if isinstance(change, Reset):
+        shop.carry_out(change)
+    else:
+        shop.apply(metrics={"m": Metric(goal="refund", better="lower", guard=change)})
+    assert shop.figures.breached == shop.figures.held == []
+
+
+def test_a_reference_that_has_never_converted_is_given_no_more_traffic():
+    shop = Shop()
+    assert shop.trade(4, {"A": 0}).excused == ["B", "C"]
+    assert shop.allocation.shares["A"] == pytest.approx(0.05)
+
+
+def test_conversions_that_are_bad_excuse_nothing():
+    shop = Shop(better="lower")
+    shop.trade(4, {"B": 1.6})
+    assert shop.disabled == ["B"]
+
+
+@pytest.mark.parametrize(
+    "before", [{"metrics": {"m": Metric(goal="refund", better="lower")}}, {"arms": ("C", "B", "A")}]
+)
+def test_a_new_guard_or_reference_allows_for_an_earlier_slump(before):
+    shop = Shop(**before)
+    shop.trade(6)
+    shop.trade(6, {"A": 0.5})
+    shop.apply(metrics=REFUNDS, arms=("A", "B", "C"))
+    assert (shop.figures.breached, shop.figures.excused) == ([], ["B", "C"])
 
 
 def test_a_slump_that_an_amendment_undoes_counts_in_full():
-    desk, rng = Desk(metrics=REFUNDS), np.random.default_rng(0)
-    for hour in range(12):
-        desk.learn(*hour_of(hour, rng, {"A": 0.5} if hour >= 6 else {}, {}))
-    late = [tallies(hour, amended=True, **dict.fromkeys("ABC", (20_000, 1000))) for hour in range(6, 12)]
-    desk.learn(*late)
-    assert desk.allocation.metrics["m"].breached == ["B", "C"]
+    shop = Shop()
+    shop.trade(6)
+    shop.trade(6, {"A": 0.5})
+    shop.learn(
+        *(tallies(hour, amended=True, **dict.fromkeys("ABC", (20_000, 1000))) for hour in range(6, 12))
+    )
+    assert shop.figures.breached == shop.disabled == ["B", "C"]
 
 
-def test_a_lasting_slump_becomes_the_new_normal_and_little_is_kept():
-    watch, rate = SlumpWatch(), 2**40
-    for hour in range(2_000):
-        rate //= 2 if hour % 600 == 50 else 1
-        watch.update(at(hour), {"A": Tally(2**44, rate), "B": Tally(2**44, 2**40)}, "A", lower=False)
-        assert (watch.shortfalls.get(at(hour), 1) < 0.51) == (50 <= hour % 600 < 550)
-    assert len(watch.shortfalls) <= 1_500
+def test_spans_stay_few_and_are_not_misled_by_shares_that_follow_the_level():
+    spans, rich, poor = Spans(), (Tally(100, 20), Tally(900, 360)), (Tally(900, 18), Tally(100, 4))
+    for hour in range(3_000):
+        spans = recorded(
+            spans, [Batch(at(hour), dict(zip("AB", rich if hour % 2 else poor, strict=True)))], "A", {}
+        )
+    (units, hits, *_), (base_units, base_hits, *_) = as_tallies(spans.of_arm("B", np.array([0]))[0])
+    assert hits / units == pytest.approx(2 * base_hits / base_units)
+    assert len(spans.starts) < 64
 
 
-def test_the_watch_goes_on_after_the_other_arms_are_replaced_during_a_slump():
-    watch = SlumpWatch()
-    for hour in range(610):
-        own, other = Tally(20_000, 500 if 20 <= hour < 40 or hour >= 600 else 1_000), Tally(20_000, 1_000)
-        watch.update(at(hour), {"A": own, "B" if hour < 30 else "C": other}, "A", lower=False)
-    assert watch.shortfalls[at(609)] == pytest.approx(0.5)
+def test_people_are_told_what_the_guard_sees():
+    held, excused = Shop(), Shop()
+    held.trade(4, {"B": 1.5})
+    excused.trade(4)
+    excused.trade(4, {"A": 0.5})
+    warning = findings(held.allocation)[0]
+    assert "holds back “B”: it is more than 10% above “A”, but converts more too" in warning.text
+    assert warning.step.commands == ["orts-worker disable x --arm B"]
+    assert "per conversion, since “A” has slumped" in findings(excused.allocation)[0].text

@@ -1,34 +1,73 @@
 """What the guards and the rules do with nobody's help, and what they wait for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
-from orts_worker.deciding.guard import Clearance
+from orts_worker.deciding.batch import Batch
+from orts_worker.deciding.guard import Clearance, Judgement, recorded
 from orts_worker.deciding.ledger import Ledger
+from orts_worker.deciding.review import Review
 from orts_worker.deciding.steering import Steering
+from orts_worker.messages.goals import GOAL
 from orts_worker.messages.outputs import Advice, MetricFigures
+from orts_worker.messages.periods import HORIZON
 from orts_worker.messages.phrases import listed
 from orts_worker.messages.shares import can_take_all, percent
 from orts_worker.messages.times import to_datetime
 
 
+def under_review(steering: Steering, ledger: Ledger) -> bool:
+    """Whether `review_guards` has anything to do."""
+    kept = any(each.arms or {*each.beyond} - {*steering.disabled} for each in steering.reviews.values())
+    return kept or any(_due(name, steering, ledger) for name in ledger.guarded)
+
+
+def review_guards(
+    steering: Steering, ledger: Ledger, open_batches: Mapping[str, Sequence[Batch]] | None
+) -> Iterator[str]:
+    """Set each suspicion against the arm's conversions, and say which arms are held or let go.
+
+    Without `open_batches`, by metric, a metric's batch counts only once the goal's has closed too.
+    """
+    definition, reviews = ledger.definition, {}
+    until, batches = (ledger.goal.closed_until, {}) if open_batches is None else (HORIZON, open_batches)
+    for name, learner in ledger.guarded.items():
+        guard, old = learner.guard, _review(name, steering, ledger)
+        if not (old and guard and guard.spans):
+            continue
+        new = Review(old.terms)
+        if arms := _due(name, steering, ledger):
+            own = ledger.screened(name, batches.get(name, ()))
+            spans = recorded(guard.spans, own, guard.terms.reference, guard.pardoned)
+            goal = ledger.goal_spans(min(spans.starts, default=HORIZON), batches.get(GOAL, ()))
+            new = old.renewed(arms, learner.standing, spans, goal, len(definition.arms), until)
+            if guard.terms.reference in ledger.learner.stalled_arms:
+                new.excuse_held()
+        new.beyond += [arm for arm in old.beyond if arm in steering.disabled]
+        if new.arms or new.beyond:
+            reviews[name] = new
+        for arm in sorted({*new.held} - {*old.held}):
+            yield f"the guard on {name} held back {arm}: it may be {_excess(name, ledger)}"
+        for arm in sorted({*old.held} - {*new.held, *new.beyond, *steering.disabled}):
+            yield f"the guard on {name} let go of {arm}"
+    steering.reviews = reviews
+
+
 def enforce_guards(steering: Steering, ledger: Ledger) -> Iterator[str]:
     """Disable each arm that has breached a guard, even while paused or concluded, and say so."""
-    definition = ledger.definition
-    for name, learner in ledger.guarded.items():
-        for arm in learner.standing.beyond:
+    arms = ledger.definition.arms
+    for name in ledger.guarded:
+        for arm in _standing(name, steering, ledger).beyond:
             # The last enabled arm must keep the traffic.
-            if arm in definition.arms and steering.can_disable(arm, definition.arms):
+            if arm in arms and steering.can_disable(arm, arms):
                 steering.breach(arm, name)
-                metric = definition.metrics[name]
-                yield (
-                    f"the guard on {name} disabled {arm}: it is more than {percent(metric.guard or 0)} "
-                    f"{'above' if metric.better == 'lower' else 'below'} {definition.arms[0]}"
-                )
+                yield f"the guard on {name} disabled {arm}: it is {_excess(name, ledger)}"
 
 
 def renew_clearances(steering: Steering, ledger: Ledger) -> None:
     steering.clearances = {
-        name: steering.clearances.get(name, Clearance(guard.terms)).after(guard.terms, learner.standing)
+        name: steering.clearances.get(name, Clearance(guard.terms)).after(
+            guard.terms, _standing(name, steering, ledger)
+        )
         for name, learner in ledger.guarded.items()
         if (guard := learner.guard)
     }
@@ -85,8 +124,10 @@ def metric_figures(steering: Steering, ledger: Ledger) -> dict[str, MetricFigure
     rivals = [arm for arm in steering.live(definition.arms) if arm != definition.arms[0]]
     for name, journal in ledger.metrics.items():
         metric, learner = definition.measured[name], journal.model
-        standing = learner.standing
-        breached = {*standing.beyond, *(arm for arm, guard in steering.breached.items() if guard == name)}
+        review = steering.reviews.get(name)
+        held, shown, excused = (review.held, review.shown, review.excused) if review else ([], [], [])
+        breached = {*_standing(name, steering, ledger).beyond, *shown}
+        breached.update(arm for arm, guard in steering.breached.items() if guard == name)
         decided = {*breached, *steering.cleared(name)}
         figures[name] = MetricFigures(
             reward=metric.reward,
@@ -94,9 +135,36 @@ def metric_figures(steering: Steering, ledger: Ledger) -> dict[str, MetricFigure
             window=metric.window or definition.window,
             guard=metric.guard,
             breached=[arm for arm in definition.arms if arm in breached],
+            held=[arm for arm in rivals if arm in held],
+            excused=[arm for arm in rivals if arm in excused],
             in_doubt=[arm for arm in rivals if arm not in decided] if learner.guard else [],
             batches=learner.batches,
             last=None if learner.last is None else to_datetime(learner.last),
             arms=learner.arm_figures(definition.arms),
         )
     return figures
+
+
+def _review(name: str, steering: Steering, ledger: Ledger) -> Review | None:
+    """A guard's last review. It has none unless good conversions could bring more of a bad metric."""
+    guard = ledger.metrics[name].model.guard
+    if not (guard and guard.terms.more_is_worse and ledger.definition.better == "higher"):
+        return None
+    last = steering.reviews.get(name)
+    return last if last and last.terms == guard.terms else Review(guard.terms)
+
+
+def _due(name: str, steering: Steering, ledger: Ledger) -> list[str]:
+    review, enabled = _review(name, steering, ledger), set(ledger.definition.arms) - set(steering.disabled)
+    return review.due(ledger.metrics[name].model.standing, enabled) if review else []
+
+
+def _standing(name: str, steering: Steering, ledger: Ledger) -> Judgement:
+    review, standing = _review(name, steering, ledger), ledger.metrics[name].model.standing
+    return review.over(standing) if review else standing
+
+
+def _excess(name: str, ledger: Ledger) -> str:
+    metric, reference = ledger.definition.metrics[name], ledger.definition.arms[0]
+    side = "above" if metric.better == "lower" else "below"
+    return f"more than {percent(metric.guard or 0)} {side} {reference}"

@@ -27,8 +27,6 @@ class Batch(Struct, frozen=True, array_like=True, omit_defaults=True):
     served: Served | None = None
     # The same tallies by segment: one value of each attribute.
     cells: dict[tuple[str, ...], dict[str, Tally]] = {}
-    # For a guard: the part of its usual conversions of the goal that a slumping reference had.
-    shortfall: float = 1.0
 
     def without(self, arms: Container[str | None]) -> "Batch | None":
         """What is left of the batch, if anything. A part of it cannot be held against the shares."""

@@ -124,6 +124,7 @@ class Decider:
             changed.update(self._ledger.amend(metric, steps, outcomes))
             self.state.preview_is_stale = True
         if amended:
+            self._review(now)
             self._act(now)
         # Guards have a say in a batch's verdict, and its goal in what they compare, so acting waits for all.
         for start, keys in groupby(sorted(key for key in closed if closed[key].batch.arms), itemgetter(0)):
@@ -133,6 +134,7 @@ class Decider:
                     of_goal[start] = step
                     outcomes[step.outcome] += 1
             changed.add(start)
+            self._review(now)
             self._act(now)
         self.state.outcomes = dict(sorted((+outcomes).items()))
         self.state.last_start = max([self.state.last_start, *of_goal])
@@ -157,19 +159,23 @@ class Decider:
                 by_metric[tallies.metric].append(Batch(tallies.start, tallies.arms, None, tallies.cells))
         of_goal = ledger.screened(GOAL, by_metric[GOAL])
         previewing = bool(of_goal) or any(ledger.screened(name, by_metric[name]) for name in ledger.guarded)
-        if not previewing and not state.previewing:
+        if not (previewing or state.previewing or automatic.under_review(state.steering, ledger)):
             return False
         ledger.goal.preview(of_goal)
         ledger.follow_outages(release=True)
         for name in ledger.guarded:
             ledger.metrics[name].preview(ledger.screened(name, by_metric[name]))
+        for done in automatic.review_guards(state.steering, ledger, by_metric):
+            self.note(done, now)
         state.previewing, self._learnt_parts = previewing, None
         return True
 
     def carry_out(self, action: SteeringAction, now: int, latest_exposure: int) -> str:
         """Return what was done, in words for `note`. A refusal raises `InvalidInput` and changes nothing."""
         self._learnt_parts = None
-        return carry_out(action, self.key, self.state, self._ledger, now, latest_exposure)
+        done = carry_out(action, self.key, self.state, self._ledger, now, latest_exposure)
+        self._review(now)
+        return done
 
     def due_for_purge(self, closed_until: int) -> list[str]:
         """The removed arms that no batch from `closed_until` on can have, but for stragglers."""
@@ -285,6 +291,17 @@ class Decider:
     def _sees_open_batches(self) -> bool:
         """Until the next preview, what has been refitted knows nothing of them."""
         return not (self._steers and self.state.preview_is_stale)
+
+    def _review(self, now: int) -> None:
+        """Review what the guards suspect. Where open batches bear on that, it is left to the next preview."""
+        state, ledger = self.state, self._ledger
+        if not automatic.under_review(state.steering, ledger):
+            return
+        state.preview_is_stale |= state.previewing or (self._steers and ledger.goal_lags)
+        if not state.previewing:
+            ledger.follow_outages(release=self._sees_open_batches)
+            for done in automatic.review_guards(state.steering, ledger, None):
+                self.note(done, now)
 
     def _act(self, now: int) -> None:
         state, steering, ledger = self.state, self.state.steering, self._ledger

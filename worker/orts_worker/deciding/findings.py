@@ -14,11 +14,12 @@ from orts_worker.bandit.checks.outages import Outages
 from orts_worker.bandit.checks.rules import Streaks
 from orts_worker.bandit.checks.sample_ratio import SampleRatio
 from orts_worker.bandit.checks.scales import Scale
-from orts_worker.bandit.checks.slump import SlumpWatch
+from orts_worker.bandit.checks.spans import Spans
 from orts_worker.bandit.checks.stall import StallWatch
 from orts_worker.bandit.checks.waste import Waste
 from orts_worker.bandit.tally import Tally
 from orts_worker.deciding.batch import Batch
+from orts_worker.deciding.guard import recorded
 from orts_worker.deciding.lifts import add_to_totals
 from orts_worker.deciding.policies import scale_of
 from orts_worker.messages.definitions import Definition
@@ -81,19 +82,22 @@ class Findings(Struct):
     streaks: Streaks = field(default_factory=Streaks)
     outages: Outages = field(default_factory=Outages)
     pace: InformationRate = field(default_factory=InformationRate)
-    slump: SlumpWatch = field(default_factory=SlumpWatch)
+    spans: Spans = field(default_factory=Spans)
 
-    def watch(self, batch: Batch, definition: Definition, *, slumps: bool) -> None:
+    def watch(self, batch: Batch, definition: Definition) -> None:
         """Look for broken arms, before the batch can teach anything."""
         if definition.better == "higher":
             self.stalls.update(batch.arms)
             self.outages.update(batch.start, batch.arms, self.stalls)
-        if slumps:
-            self.slump.update(batch.start, batch.arms, definition.arms[0], definition.better == "lower")
+
+    def compare(self, batch: Batch, definition: Definition) -> None:
+        """Record each arm beside the reference, while there is a guard that may ask."""
+        asks = any(each.guard is not None and each.better == "lower" for each in definition.metrics.values())
+        self.spans = recorded(self.spans, [batch], definition.arms[0], {}) if asks else Spans()
 
     def for_watching(self) -> "Findings":
         """A copy whose `watch` leaves this one alone."""
-        return replace(self, stalls=self.stalls.copy(), outages=self.outages.copy(), slump=self.slump.copy())
+        return replace(self, stalls=self.stalls.copy(), outages=self.outages.copy())
 
     def count(self, batch: Batch, skip: str | None, scale: Scale) -> None:
         """All that needs no posterior, for fitted and skipped batches alike."""
@@ -123,11 +127,12 @@ class Findings(Struct):
             self.level = level if math.isfinite(level) else None
 
     def rebase(self) -> None:
-        """Levels and slumps are the reference's, so a new reference starts them anew."""
-        self.levels, self.level, self.slump = History(), None, SlumpWatch()
+        """Levels and spans are the reference's, so a new reference starts them anew."""
+        self.levels, self.level, self.spans = History(), None, Spans()
 
     def forget(self, arm: str) -> None:
         for figures in (self.progress.exposures, self.totals, self.cells):
             figures.pop(arm, None)
-        for check in (self.drift, self.sample_ratio, self.stalls, self.outages, self.slump):
+        for check in (self.drift, self.sample_ratio, self.stalls, self.outages):
             check.forget(arm)
+        self.spans = self.spans.without(arm)

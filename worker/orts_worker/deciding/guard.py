@@ -1,15 +1,16 @@
 """A guard on one metric: which arms are worse than the reference by more than the margin, and which not."""
 
 import math
-from collections.abc import Sequence
-from itertools import chain, compress
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import compress
 
 import numpy as np
 from msgspec import Struct
 
 from orts_worker.bandit.checks import margin
+from orts_worker.bandit.checks.spans import Comparisons, Spans
 from orts_worker.bandit.inputs import Array
-from orts_worker.bandit.tally import Tally
 from orts_worker.deciding.batch import Batch
 from orts_worker.messages.definitions import Definition
 
@@ -17,20 +18,16 @@ from orts_worker.messages.definitions import Definition
 _FALSE_BREACH = 0.01
 # The chance that an arm beyond the margin is ever taken for safe.
 _FALSE_SAFETY = 0.05
-# An arm that has been cleared is in doubt again once the evidence of a new harm reaches the first,
-# and is not cleared until that is under the second.
-_SUSPICION, _NO_SUSPICION = 5.0, 2.0
+# The log evidence of harm at which an arm falls under suspicion, and under which it is free of it again.
+SUSPICION, NO_SUSPICION = math.log(5), math.log(2)
 # Where all units have nearly the same value, bets are sized as if values spread by a tenth of their mean.
 _LEAST_SPREAD = 0.1
 # Bets are sized as if values had summed to at least this, so that they cannot overflow.
 _LEAST_TOTAL = 1e-30
-# A reference with no conversions at all counts as having had this part of its usual ones.
-_LEAST_SHORTFALL = 1e-3
 # How many tallies are worked on at once, which bounds memory.
 _TALLIES_AT_ONCE = 20_000
 
-_NOTHING = Tally(0, 0)
-_HARM_STAKE_COUNT = len(margin.HARM_STAKES)
+HARM_STAKE_COUNT = len(margin.HARM_STAKES)
 
 
 class Hypothesis(Struct, frozen=True):
@@ -51,6 +48,14 @@ class Hypothesis(Struct, frozen=True):
         ratio = 1 + metric.guard if lower else 1 - metric.guard
         return cls(definition.arms[0], ratio, lower, metric.reward == "value")
 
+    def payoffs(self, own: Array, reference: Array, ratio: Array | float, steps: Array) -> Array:
+        """The log payoff of each stake on harm, and then on safety, along a new last axis."""
+        stakes = np.concatenate([margin.HARM_STAKES, -margin.safety_stakes(self.ratio)])
+        stakes *= 1 if self.more_is_worse else -1
+        if self.values:
+            return margin.value_payoffs(own, reference, ratio, stakes, steps)
+        return margin.conversion_payoffs(own, reference, ratio, stakes)
+
 
 class Judgement(Struct, frozen=True):
     """The arms that are shown to be beyond the margin, and those that are shown to be within it."""
@@ -59,6 +64,8 @@ class Judgement(Struct, frozen=True):
     within: list[str] = []
     # The arms that the evidence still favours, if by less than it takes to be `within`.
     favoured: list[str] = []
+    # The log of the evidence that each arm is beyond the margin.
+    harm: dict[str, float] = {}
 
 
 class Clearance(Struct, frozen=True):
@@ -72,11 +79,11 @@ class Clearance(Struct, frozen=True):
         return Clearance(terms, [arm for arm in standing.favoured if arm in kept])
 
 
-class _Bets(Struct, frozen=True, array_like=True):
+class Bets(Struct, frozen=True, array_like=True):
     """One arm's log wealth for each stake on harm and on safety, after `looks` batches."""
 
     looks: int = 0
-    harm: tuple[float, ...] = (-math.inf,) * _HARM_STAKE_COUNT
+    harm: tuple[float, ...] = (-math.inf,) * HARM_STAKE_COUNT
     safety: tuple[float, ...] = (0.0,) * margin.SAFETY_STAKE_COUNT
 
 
@@ -87,21 +94,23 @@ class Guard(Struct):
     """
 
     terms: Hypothesis
-    bets: dict[str, _Bets] = {}
+    bets: dict[str, Bets] = {}
     # For an arm that was enabled again, the time up to which batches no longer count against it.
     pardoned: dict[str, int] = {}
     # The units, the sum and the squared deviations of all values so far, by which bets are sized.
     moments: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    # The closed batches, for a review. Only a metric of which more is worse can have one.
+    spans: Spans | None = None
+
+    @classmethod
+    def new(cls, terms: Hypothesis) -> "Guard":
+        return cls(terms, spans=Spans(terms.values) if terms.more_is_worse else None)
 
     def learn(self, batches: Sequence[Batch]) -> None:
         """Take batches in time order."""
-        arms = sorted({arm for batch in batches for arm in batch.arms} - {self.terms.reference})
-        if not arms:
-            return
-        tallies = max(len(batch.cells) or 1 for batch in batches) * (len(arms) + 1)
-        size = max(1, _TALLIES_AT_ONCE // tallies)
-        for first in range(0, len(batches), size):
-            self._bet(batches[first : first + size], arms)
+        for comparisons in compared(batches, self.terms.reference, self.pardoned):
+            self._bet(comparisons)
+            self.spans = self.spans and self.spans.plus(comparisons)
 
     def after(self, open_batches: Sequence[Batch]) -> "Guard":
         """A copy that has also learnt from these."""
@@ -112,62 +121,77 @@ class Guard(Struct):
     def pardon(self, arm: str, until: int) -> None:
         """Judge the arm anew, on batches that start after `until`."""
         self.bets.pop(arm, None)
+        self.spans = self.spans and self.spans.without(arm)
         self.pardoned[arm] = until
 
     def forget(self, arm: str) -> None:
-        self.pardoned.pop(arm, None)
+        self.pardon(arm, -1)
+        del self.pardoned[arm]
         if arm == self.terms.reference:
-            self.bets.clear()
-        self.bets.pop(arm, None)
+            self.bets, self.spans = {}, self.new(self.terms).spans
 
     def standing(self, arm_count: int) -> Judgement:
-        if not self.bets:
-            return Judgement()
-        harm = margin.harm_evidence(np.array([bets.harm for bets in self.bets.values()]))
-        safety = margin.safety_evidence(np.array([bets.safety for bets in self.bets.values()]))
-        beyond = harm >= math.log(max(1, arm_count - 1) / _FALSE_BREACH)
-        within = (safety >= -math.log(_FALSE_SAFETY)) & (harm < math.log(_NO_SUSPICION))
-        favoured = (safety > 0) & (harm < math.log(_SUSPICION))
-        return Judgement(*(list(compress(self.bets, mask)) for mask in (beyond, within, favoured)))
+        return judge(self.bets, arm_count)
 
-    def _bet(self, batches: Sequence[Batch], arms: list[str]) -> None:
-        terms, names = self.terms, [self.terms.reference, *arms]
-        # Shares may differ by segment, so each segment is compared within itself.
-        parts = [list(batch.cells.values()) or [batch.arms] for batch in batches]
-        tallies = [cell.get(arm, _NOTHING) for cell in chain.from_iterable(parts) for arm in names]
-        table = np.fromiter(chain.from_iterable(tallies), float).reshape(-1, len(names), 4).transpose(2, 0, 1)
-        sizes = np.array([len(cells) for cells in parts])
-        firsts = sizes.cumsum() - sizes
-        starts = np.repeat([batch.start for batch in batches], sizes)
-        reference, own = table[:, :, :1], table[:, :, 1:]
-        counted = (own[0] > 0) & (reference[0] > 0)
-        counted &= starts[:, None] > np.array([self.pardoned.get(arm, -1) for arm in arms])
+    def _bet(self, batches: Comparisons) -> None:
+        steps = np.ones(1)
+        if self.terms.values:
+            tallies = batches.own.sum(axis=2) + batches.reference.sum(axis=2)
+            moments = np.add.reduceat(tallies[[0, 2, 3]], batches.firsts, axis=1).cumsum(axis=1)
+            moments += np.array(self.moments)[:, None]
+            self.moments = tuple(moments[:, -1].tolist())
+            steps = np.repeat(step_of(moments), batches.sizes)
+        payoffs = self.terms.payoffs(batches.own, batches.reference, self.terms.ratio, steps[:, None])
+        payoffs = np.add.reduceat(np.where(batches.counted[..., None], payoffs, 0.0), batches.firsts)
+        before = [self.bets.get(arm, Bets()) for arm in batches.arms]
+        after = zip(batches.arms, grown(before, payoffs, batches.looks), strict=True)
+        self.bets |= {arm: bets for arm, bets in after if bets.looks}
 
-        worse = 1.0 if terms.more_is_worse else -1.0
-        stakes = worse * np.concatenate([margin.HARM_STAKES, -margin.safety_stakes(terms.ratio)])
-        # A reference that has slumped may have lost the same part of this metric, or none of it.
-        shortfalls = np.repeat([max(batch.shortfall, _LEAST_SHORTFALL) for batch in batches], sizes)
-        ratio = terms.ratio / np.where(stakes > 0, shortfalls[:, None, None], 1.0)
-        if terms.values:
-            steps = np.repeat(self._steps(np.add.reduceat(table.sum(axis=2), firsts, axis=1)), sizes)
-            payoffs = margin.value_payoffs(own, reference, ratio, stakes, steps[:, None])
-        else:
-            payoffs = margin.conversion_payoffs(own, reference, ratio, stakes)
-        payoffs = np.add.reduceat(np.where(counted[..., None], payoffs, 0.0), firsts)
-        present = np.logical_or.reduceat(counted, firsts).astype(float)
 
-        before = [self.bets.get(arm, _Bets()) for arm in arms]
-        looks = np.array([bets.looks for bets in before], float)
-        harm = np.array([bets.harm for bets in before])
-        harm = margin.grow_harm(harm, looks, payoffs[..., :_HARM_STAKE_COUNT], present)
-        safety = np.array([bets.safety for bets in before]) + payoffs[..., _HARM_STAKE_COUNT:].sum(axis=0)
-        rows = zip(arms, (looks + present.sum(axis=0)).tolist(), harm.tolist(), safety.tolist(), strict=True)
-        self.bets |= {arm: _Bets(int(seen), tuple(bad), tuple(good)) for arm, seen, bad, good in rows if seen}
+def compared(batches: Sequence[Batch], reference: str, pardoned: Mapping[str, int]) -> Iterator[Comparisons]:
+    """The batches as tables of bounded size. Shares may differ by segment, so each is compared in itself."""
+    arms = sorted({arm for batch in batches for arm in batch.arms} - {reference})
+    if not arms:
+        return
+    size = max(1, _TALLIES_AT_ONCE // (max(len(batch.cells) or 1 for batch in batches) * (len(arms) + 1)))
+    for first in range(0, len(batches), size):
+        some = batches[first : first + size]
+        cells = [list(batch.cells.values()) or [batch.arms] for batch in some]
+        table = Comparisons.of([batch.start for batch in some], cells, reference, arms)
+        if pardoned:
+            starts = np.repeat(table.starts, table.sizes)[:, None]
+            table.counted[starts <= np.array([pardoned.get(arm, -1) for arm in arms])] = False
+        yield table
 
-    def _steps(self, batches: Array) -> Array:
-        """The variance of values over their mean, as of each batch."""
-        units, total, deviations = batches[[0, 2, 3]].cumsum(axis=1) + np.array(self.moments)[:, None]
-        self.moments = float(units[-1]), float(total[-1]), float(deviations[-1])
-        total = np.maximum(total, _LEAST_TOTAL)
-        steps: Array = np.maximum(deviations / total, _LEAST_SPREAD**2 * total / np.maximum(units, 1))
-        return steps
+
+def recorded(spans: Spans, batches: Sequence[Batch], reference: str, pardoned: Mapping[str, int]) -> Spans:
+    return reduce(Spans.plus, compared(batches, reference, pardoned), spans)
+
+
+def grown(before: Sequence[Bets], payoffs: Array, present: Array) -> list[Bets]:
+    """Each arm's bets after more payoffs, which are by batch, arm and stake."""
+    looks = np.array([bets.looks for bets in before], float)
+    harm = np.array([bets.harm for bets in before])
+    harm = margin.grow_harm(harm, looks, payoffs[..., :HARM_STAKE_COUNT], present)
+    safety = np.array([bets.safety for bets in before]) + payoffs[..., HARM_STAKE_COUNT:].sum(axis=0)
+    rows = zip((looks + present.sum(axis=0)).tolist(), harm.tolist(), safety.tolist(), strict=True)
+    return [Bets(int(seen), tuple(bad), tuple(good)) for seen, bad, good in rows]
+
+
+def judge(bets: Mapping[str, Bets], arm_count: int) -> Judgement:
+    if not bets:
+        return Judgement()
+    harm = margin.harm_evidence(np.array([each.harm for each in bets.values()]))
+    safety = margin.safety_evidence(np.array([each.safety for each in bets.values()]))
+    beyond = harm >= math.log(max(1, arm_count - 1) / _FALSE_BREACH)
+    within = (safety >= -math.log(_FALSE_SAFETY)) & (harm < NO_SUSPICION)
+    favoured = (safety > 0) & (harm < SUSPICION)
+    bad, good, likely = (list(compress(bets, mask)) for mask in (beyond, within, favoured))
+    return Judgement(bad, good, likely, dict(zip(bets, harm.tolist(), strict=True)))
+
+
+def step_of(moments: Array) -> Array:
+    """The variance of values over their mean, from their number, their sum and their squared deviations."""
+    units, total, deviations = moments
+    total = np.maximum(total, _LEAST_TOTAL)
+    return np.asarray(np.maximum(deviations / total, _LEAST_SPREAD**2 * total / np.maximum(units, 1)))

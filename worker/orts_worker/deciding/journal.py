@@ -92,10 +92,6 @@ class Journal(Generic[M]):
     def exclusions(self) -> list[Exclude]:
         return self._state.exclusions
 
-    @property
-    def shortfalls(self) -> dict[int, float]:
-        return self._state.shortfalls
-
     def parts(self) -> Parts:
         self._dumped = self._dumped or self.model.dump()
         return {
@@ -203,16 +199,6 @@ class Journal(Generic[M]):
             self.exclusions.remove(exclusion)
         if covered := self.covered_by(exclusion):
             self._refit_from(min(covered))
-
-    def set_shortfalls(self, shortfalls: dict[int, float]) -> bool:
-        """Replace them, refit if a closed batch's has changed, and say whether any has."""
-        state = self._state
-        new = {start: part for start, part in sorted(shortfalls.items()) if start > state.frozen_until}
-        changed = {start for start, _ in new.items() ^ state.shortfalls.items()}
-        state.shortfalls = new
-        if changed and min(changed) <= state.latest:
-            self._refit_from(min(changed))
-        return bool(changed)
 
     def restate(self, definition: Definition) -> None:
         """Refit as if the definition had held for all the batches that are kept."""

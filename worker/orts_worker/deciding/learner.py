@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from orts_worker.bandit import Ranking, restore
 from orts_worker.bandit.checks.outages import Outages
 from orts_worker.bandit.checks.rules import Streaks
-from orts_worker.bandit.checks.slump import SlumpWatch
+from orts_worker.bandit.checks.spans import Spans
 from orts_worker.bandit.checks.waste import Waste
 from orts_worker.deciding import figures, verdicts
 from orts_worker.deciding.batch import Batch
@@ -84,9 +84,9 @@ class Learner:
         return (self._preview.stalls or self._findings).outages
 
     @property
-    def shortfalls(self) -> dict[int, float]:
-        """For each batch in which the reference slumped, the part of its usual conversions that it had."""
-        return (self._preview.stalls or self._findings.slump).shortfalls
+    def spans(self) -> Spans:
+        """Each arm's conversions beside the reference's in the closed batches, for a guard's review."""
+        return self._findings.spans
 
     @property
     def advice(self) -> Advice:
@@ -126,7 +126,7 @@ class Learner:
         for part in (self._models, self._findings, self._maturity, self._preview):
             part.forget(arm)
         if arm == self._definition.arms[0]:
-            self._findings.slump = SlumpWatch()
+            self._findings.spans = Spans()
         if arm in self._live:
             self.restart_rules()
         self._clear_caches()
@@ -138,8 +138,8 @@ class Learner:
         """Learn from one closed batch. Returns the reason if it was skipped."""
         definition, findings, models = self._definition, self._findings, self._models
         before, scale = models.effects, scale_of(definition)
-        # Only a guard needs to know of slumps, but one may be put on a metric later.
-        findings.watch(batch, definition, slumps=bool(definition.metrics))
+        findings.watch(batch, definition)
+        findings.compare(batch, definition)
         sound = leaving_out(batch, findings.stalls.set_aside)
         # A fixed decay is the published method, which learns from every cell.
         lesson = sound if definition.effective_decay == "auto" else batch

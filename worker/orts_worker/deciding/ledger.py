@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from urllib.parse import quote
 
-from orts_worker.bandit.checks import slump
+from orts_worker.bandit.checks.spans import Spans
 from orts_worker.bandit.tally import Tally
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.deciding.actions import Exclude
 from orts_worker.deciding.batch import Batch, to_counts
-from orts_worker.deciding.guard import Hypothesis
+from orts_worker.deciding.guard import Hypothesis, recorded
 from orts_worker.deciding.journal import FITTED, Journal
 from orts_worker.deciding.learner import Learner
 from orts_worker.deciding.metrics import MetricLearner
@@ -43,6 +43,11 @@ class Ledger:
     @property
     def learner(self) -> Learner:
         return self.goal.model
+
+    @property
+    def goal_lags(self) -> bool:
+        """Whether a metric has closed batches that the goal has not."""
+        return any(journal.closed_until > self.goal.closed_until for journal in self.metrics.values())
 
     def journal(self, metric: str) -> Journal[Learner] | Journal[MetricLearner]:
         return self.goal if metric == GOAL else self.metrics[metric]
@@ -106,8 +111,7 @@ class Ledger:
         """Keep the metrics from comparing arms with a broken reference, and say whether anything changed.
 
         One that sells nothing has no refunds either, so every healthy arm would breach a guard on those.
-        A guard is told the same of one that sells only a part. With `release`, the batches that are no
-        longer taken for an outage or a slump count in full again.
+        With `release`, the batches that are no longer taken for an outage count again.
         """
         if not self.metrics:
             return False
@@ -117,19 +121,22 @@ class Ledger:
             for arm, first, last, recovered in self.learner.outages.all()
             if arm == definition.arms[0]
         ]
-        shortfalls = self.learner.shortfalls
-        forgotten = min(shortfalls) if len(shortfalls) >= slump.KEPT else 0
         for journal in self.metrics.values():
             missing = [each for each in wanted if each not in journal.exclusions]
             spent = [each for each in journal.exclusions if release and each not in wanted]
             for exclusion in (*missing, *spent):
                 journal.set_excluded(exclusion, exclusion in wanted)
                 changed = True
-            if journal.model.guard and (shortfalls or journal.shortfalls):
-                kept = {s: part for s, part in journal.shortfalls.items() if s < forgotten or not release}
-                changed |= journal.set_shortfalls(kept | shortfalls)
         self._carry_on_from(before)
         return changed
+
+    def goal_spans(self, since: int, open_batches: Sequence[Batch]) -> Spans:
+        """The goal's conversions, from `since` at the latest and with these open batches."""
+        spans = self.learner.spans
+        # The learner keeps none from before the present reference, or from before there was a guard.
+        steps = self.goal.between(since, HORIZON if spans.since is None else spans.since)
+        batches = [step.batch for step in steps] + list(open_batches)
+        return recorded(spans, self.screened(GOAL, batches), self.definition.arms[0], {})
 
     def audit(self, key: str, step: Learn) -> ClosedBatch:
         """The audit message for a batch of the goal, with the metrics that have closed for it."""

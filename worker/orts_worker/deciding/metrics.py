@@ -65,7 +65,7 @@ class MetricLearner(Struct, dict=True):
         if self._results:
             self._results.policy.decay = self.decay
         if terms != (self.guard and self.guard.terms):
-            self.guard, self.ahead = Guard(terms) if terms else None, None
+            self.guard, self.ahead = Guard.new(terms) if terms else None, None
 
     def learn(self, batch: Batch) -> str | None:
         """No batch is skipped, so there is never a reason to return."""

@@ -30,7 +30,6 @@ class StallsAhead(Struct, array_like=True):
     stalled: list[str]
     newest: int
     outages: Outages = field(default_factory=Outages)
-    shortfalls: dict[int, float] = {}
 
 
 @dataclass
@@ -97,13 +96,10 @@ def _watch_ahead(
     An arm whose maturity is `unknown` is left out, and so keeps the uniform share.
     """
     ahead, screens, lessons = findings.for_watching(), definition.effective_decay == "auto", []
-    guarded = any(metric.guard is not None for metric in definition.metrics.values())
     for batch in batches:
-        ahead.watch(batch, definition, slumps=guarded)
+        ahead.watch(batch, definition)
         lessons.append(leaving_out(batch, [*unknown, *ahead.stalls.set_aside] if screens else unknown))
-    return StallsAhead(
-        ahead.stalls.stalled, batches[-1].start, ahead.outages, ahead.slump.shortfalls
-    ), lessons
+    return StallsAhead(ahead.stalls.stalled, batches[-1].start, ahead.outages), lessons
 
 
 def leaving_out(batch: Batch, arms: Collection[str]) -> Batch:

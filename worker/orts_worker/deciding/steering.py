@@ -6,11 +6,14 @@ from msgspec import Struct
 
 from orts_worker.bandit.allocation import Ranking
 from orts_worker.deciding.guard import Clearance
+from orts_worker.deciding.review import Review
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.outputs import Status
 from orts_worker.messages.segments import SegmentShares
 from orts_worker.messages.shares import limits_among
+
+_UNCHANGED = 1e-12
 
 
 class Steering(Struct):
@@ -24,6 +27,7 @@ class Steering(Struct):
     breached: dict[str, str] = {}
     # By the metric of each guard.
     clearances: dict[str, Clearance] = {}
+    reviews: dict[str, Review] = {}
     paused_at: dict[str, float] | None = None
     paused_segments: list[SegmentShares] = []
     winner: str | None = None
@@ -32,6 +36,11 @@ class Steering(Struct):
     def automatic(self) -> bool:
         """Whether the statistics set the shares."""
         return self.winner is None and self.paused_at is None
+
+    @property
+    def held(self) -> set[str]:
+        """The arms that a guard holds to an even share."""
+        return {arm for review in self.reviews.values() for arm in review.held}
 
     def live(self, arms: Sequence[str]) -> list[str]:
         """The arms that may get traffic. There is always one."""
@@ -57,7 +66,7 @@ class Steering(Struct):
             learnt = {self.winner: 1.0}
         elif self.paused_at is not None:
             learnt = _kept(self.paused_at, list(learnt), definition)
-        return _for_all_arms(learnt, definition)
+        return self._served(learnt, definition)
 
     def segment_shares(self, definition: Definition, learnt: Sequence[SegmentShares]) -> list[SegmentShares]:
         """The same for the segments that have shares of their own."""
@@ -68,7 +77,7 @@ class Steering(Struct):
             learnt = [
                 SegmentShares(row.when, _kept(row.shares, live, definition)) for row in self.paused_segments
             ]
-        return [SegmentShares(row.when, _for_all_arms(row.shares, definition)) for row in learnt]
+        return [SegmentShares(row.when, self._served(row.shares, definition)) for row in learnt]
 
     def pause(
         self, live: Sequence[str], shares: Mapping[str, float], segments: Sequence[SegmentShares]
@@ -114,9 +123,26 @@ class Steering(Struct):
         self.enable(winner)
         self.winner = winner
 
+    def _served(self, shares: Mapping[str, float], definition: Definition) -> dict[str, float]:
+        if self.reviews and (held := self.held.intersection(shares)):
+            shares = _holding(shares, held, definition)
+        return {arm: shares.get(arm, 0.0) for arm in definition.arms}
 
-def _for_all_arms(shares: Mapping[str, float], definition: Definition) -> dict[str, float]:
-    return {arm: shares.get(arm, 0.0) for arm in definition.arms}
+
+def _holding(shares: Mapping[str, float], held: set[str], definition: Definition) -> Mapping[str, float]:
+    """The shares with no held arm above an even split.
+
+    The reference then gets just its even share too: enough to compare by, and no more in case it is broken.
+    """
+    reference = definition.arms[0]
+    limits = dict(limits_among(list(shares), definition.share_limits, reference))
+    even = Ranking(dict.fromkeys(shares), {}, None).allocate(limits=limits).shares
+    if all(shares[arm] <= even[arm] + _UNCHANGED for arm in held):
+        return shares
+    limits |= {arm: (limits.get(arm, (0.0, 1.0))[0], even[arm]) for arm in held}
+    if reference in shares:
+        limits[reference] = even[reference], even[reference]
+    return Ranking(dict(shares), {}, None).allocate(floor=definition.least_share, limits=limits).shares
 
 
 def _kept(frozen: dict[str, float], live: list[str], definition: Definition) -> dict[str, float]:
@@ -125,5 +151,5 @@ def _kept(frozen: dict[str, float], live: list[str], definition: Definition) -> 
     ranking = Ranking({arm: frozen.get(arm) for arm in live}, {}, None)
     shares = ranking.allocate(floor=definition.least_share, limits=limits).shares
     # Shares that need no change stay the same to the last bit, so that no unit changes its arm.
-    unchanged = frozen.keys() == shares.keys() and all(abs(shares[a] - frozen[a]) < 1e-12 for a in live)
+    unchanged = frozen.keys() == shares.keys() and all(abs(shares[a] - frozen[a]) < _UNCHANGED for a in live)
     return frozen if unchanged else shares

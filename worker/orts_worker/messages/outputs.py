@@ -123,8 +123,12 @@ class MetricFigures(Struct, kw_only=True):
     better: str = "higher"
     window: str = "24h"
     guard: float | None = None
-    # The arms that the guard has disabled, until someone enables them.
+    # The arms that are shown to be beyond the margin. The guard has disabled them, unless they are `held`.
     breached: list[str] = []
+    # The arms that get at most an even share: those under suspicion, or `breached` but converting more too.
+    held: list[str] = []
+    # The arms that are judged per conversion, since the reference's conversions have slumped.
+    excused: list[str] = []
     # The live arms that are not yet known to be within the margin, and so cannot win.
     in_doubt: list[str] = []
     # How many of the metric's own batches have closed, and the start of the last.

@@ -1,4 +1,4 @@
-"""What an allocation's guards and checks come to, in words, and the commands that people are advised to run."""
+"""What an allocation's guards and checks come to, in words, with the commands to run."""
 
 import shlex
 from collections.abc import Iterator
@@ -116,10 +116,11 @@ def _guards(allocation: Allocation) -> Iterator[Finding]:
     for name, metric in allocation.metrics.items():
         if metric.guard is None:
             continue
-        side = "above" if metric.better == "lower" else "below"
-        margin = f"{percent(metric.guard)} {side} {quoted(allocation.reference)}"
+        side, reference = "above" if metric.better == "lower" else "below", quoted(allocation.reference)
+        margin = f"{percent(metric.guard)} {side} {reference}"
         guard = f"The guard on {quoted(name)}"
-        for arm in metric.breached[:_MOST_IN_FULL]:
+        disabled = [arm for arm in metric.breached if arm not in metric.held]
+        for arm in disabled[:_MOST_IN_FULL]:
             if is_live(allocation, arm):
                 text = f"{guard} finds {quoted(arm)} more than {margin}, but no other arm is enabled."
                 yield Finding("warning", text)
@@ -127,8 +128,21 @@ def _guards(allocation: Allocation) -> Iterator[Finding]:
                 enable = command("enable", allocation.experiment, "--arm", arm)
                 text = f"{guard} disabled {quoted(arm)}: it is more than {margin}."
                 yield Finding("warning", text, NextStep("Once that is mended, enable it again.", [enable]))
-        if more := metric.breached[_MOST_IN_FULL:]:
+        if more := disabled[_MOST_IN_FULL:]:
             yield Finding("warning", f"{guard} also disabled {names(more)}.")
+        for arm in [arm for arm in metric.held if arm in metric.breached][:_MOST_IN_FULL]:
+            text = (
+                f"{guard} holds back {quoted(arm)}: it is more than {margin}, but converts more too. "
+                f"Either more conversions bring more of that, or {reference} is partly broken."
+            )
+            disable = command("disable", allocation.experiment, "--arm", arm)
+            advice = f"If {reference} is sound, widen the margin or disable the arm."
+            yield Finding("warning", text, NextStep(advice, [disable]))
+        if suspects := [arm for arm in metric.held if arm not in metric.breached]:
+            yield Finding("note", f"{guard} holds back {names(suspects)}, which may be more than {margin}.")
+        if metric.excused:
+            text = f"{guard} judges {names(metric.excused)} per conversion, since {reference} has slumped."
+            yield Finding("warning", f"{text} It may be partly broken.")
         if metric.in_doubt and not allocation.winner:
             text = f"{guard} needs more data on {names(metric.in_doubt)}."
             yield Finding("note", f"{text} No arm wins while it may be more than {margin}.")

@@ -77,11 +77,14 @@ def value_payoffs(arm: Array, reference: Array, ratio: Array | float, stakes: Ar
 def grow_harm(wealth: Array, looks: Array, payoffs: Array, present: Array) -> Array:
     """The log wealth of each arm and stake after more batches, each of which brings a new bet of its own.
 
-    `payoffs` is by batch, arm and stake. `present` is 1 where a batch compared the arm, as `looks` have.
+    `payoffs` is by batch, arm and stake. Each arm was compared in `looks` batches before, and each row stands
+    for `present` more.
     """
     number = looks + present.cumsum(axis=0)
-    later = _EARLY_BATCHES / (number + _EARLY_BATCHES - 1) / (number + _EARLY_BATCHES - 2)
-    weights = np.where(present > 0, np.log(0.5 * np.where(number == 1, 1.0, later)), -np.inf)
+    before = number - present
+    unspent, left = 0.5 * _EARLY_BATCHES / (np.array([before, number]) + _EARLY_BATCHES - 1)
+    weights = np.where(before > 0, unspent, 1.0) - left
+    weights = np.log(weights, where=present > 0, out=np.full_like(weights, -np.inf))
     since = payoffs[::-1].cumsum(axis=0)[::-1]
     grown: Array = np.logaddexp(wealth + since[0], np.logaddexp.reduce(weights[..., None] + since, axis=0))
     return grown

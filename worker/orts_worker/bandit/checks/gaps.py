@@ -1,0 +1,105 @@
+"""How much more an arm converts than the reference, through time, and whether the reference has slumped.
+
+A reference that sells half as much has half the refunds too. Time is cut into stretches in which the gap
+between the two is steady (circular binary segmentation; Olshen and others, 2004). This is done afresh at each
+look, so a gap counts only for as long as the data show it.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import xlogy
+
+from orts_worker.bandit.checks.spans import LOOKS, WEIGHT, as_tallies
+from orts_worker.bandit.inputs import Array
+
+# In standard deviations: the least gap, change of gap and slump that count. A guard needs about four for a
+# harm from the start, and five for a later one, from fewer events. So it cannot outrun the first two.
+_GAP, _CHANGE, _SLUMP = 2.0, 3.5, 4.5
+# An arm is taken to convert less than the reference as a rule only by what is beyond so many more.
+_DOUBT = 3.0
+
+
+class Gaps(NamedTuple):
+    """Two multiples of the reference's conversion rate for each span, which are 1 where none is shown."""
+
+    # What the arm converts.
+    gap: Array
+    # The same in the stretches that say nothing of the arm as it is: a slump, or a wider gap that is over.
+    excuse: Array
+    slumping: bool
+
+
+def find_gaps(sums: Array) -> Gaps:
+    """Read an arm's sums of conversions, by span and column."""
+    gap, excuse, slumping = np.ones(len(sums)), np.ones(len(sums)), False
+    compared = np.flatnonzero(sums[:, WEIGHT])
+    if not len(compared):
+        return Gaps(gap, excuse, slumping)
+    cuts = _cuts(sums[compared])
+    stretches = np.add.reduceat(sums[compared], cuts[:-1])
+    # The longest stretch so far that was no slump.
+    usual = stretches[0]
+    for stretch, (first, end) in zip(stretches, pairwise(cuts), strict=True):
+        spans, ratio = compared[first:end], float(_ratio(stretch))
+        if _deviance(stretch, 1.0) > _GAP**2:
+            gap[spans] = max(ratio, 1.0)
+        # The level moves too, so the reference has slumped only if it fell by more than the arm rose.
+        if slumping := _is_wider(stretch, usual) and bool(_rates(stretch).prod() < _rates(usual).prod()):
+            doubt = np.sqrt(sum(1 / (hits + 1) for _, hits, *_ in as_tallies(usual)))
+            excuse[spans] = max(ratio / min(float(_ratio(usual) * np.exp(_DOUBT * doubt)), 1.0), 1.0)
+            continue
+        if _is_wider(stretch, stretches[-1]):
+            excuse[spans] = gap[spans]
+        usual = max(usual, stretch, key=lambda each: each[LOOKS])
+    return Gaps(gap, excuse, slumping)
+
+
+def _is_wider(these: Array, those: Array) -> bool:
+    return bool(_ratio(these) > _ratio(those) and _change(these, those) > _SLUMP**2)
+
+
+def _cuts(sums: Array) -> list[int]:
+    """The first span of each stretch, and then the number of spans."""
+    count = len(sums)
+    if count > 1:
+        running = np.concatenate([0 * sums[:1], sums.cumsum(axis=0)])
+        firsts, ends = np.array(np.triu_indices(count, 1)) + 1
+        changes = _change(running[ends] - running[firsts], running[firsts] + (running[-1] - running[ends]))
+        if changes[best := changes.argmax()] > _CHANGE**2:
+            cuts = sorted({0, int(firsts[best]), int(ends[best]), count})
+            # A few spans at either end may have been cut off only because they happen to resemble the other.
+            pieces = np.add.reduceat(sums, cuts[:-1])
+            if len(pieces) == 3 and (steps := _change(pieces[:-1], pieces[1:])).min() < _CHANGE**2:
+                del cuts[1 + steps.argmin()]
+            return [a + cut for a, b in pairwise(cuts) for cut in _cuts(sums[a:b])[:-1]] + [count]
+    return [0, count]
+
+
+def _rates(sums: Array) -> Array:
+    return np.array([hits / units for units, hits, *_ in as_tallies(sums)])
+
+
+def _ratio(sums: Array) -> Array:
+    """The arm's rate over the reference's. One conversion is shared between them, so that it is finite."""
+    (units, hits, *_), (base_units, base_hits, *_) = as_tallies(sums)
+    prior = 1 / (units + base_units)
+    return np.asarray((hits / units + prior) / (base_hits / base_units + prior))
+
+
+def _change(these: Array, those: Array) -> Array:
+    """The square of how many standard deviations apart two gaps are."""
+    common = _ratio(these + those)
+    return _deviance(these, common) + _deviance(those, common)
+
+
+def _deviance(sums: Array, ratio: Array | float) -> Array:
+    """The square of how many standard deviations a gap is from this ratio."""
+    (units, hits, *_), (base_units, base_hits, *_) = as_tallies(sums)
+    both = np.maximum(hits + base_hits, 1e-100)
+    base_rate = both / (units * ratio + base_units)
+    deviance = xlogy(hits, hits / (base_rate * ratio * units))
+    deviance += xlogy(base_hits, base_hits / (base_rate * base_units))
+    # Common conversions vary less than Poisson counts do.
+    return np.asarray(2 * deviance / np.maximum(1 - both / (units + base_units), 0.05))

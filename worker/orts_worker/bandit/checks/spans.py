@@ -1,0 +1,135 @@
+"""Each arm beside the reference through time, in sums that stay small however many batches there are.
+
+Batches are summed in spans that are longer the older they are. Within a span, both sides of a comparison
+weigh each batch alike, as Mantel and Haenszel do, so neither a moving level nor moving shares can bias it.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from orts_worker.bandit.inputs import Array
+from orts_worker.bandit.tally import Tally
+
+# A span is at least this many times as old as it is long.
+_AGE_IN_LENGTHS = 4
+_MERGED_EVERY = 16
+_NOTHING = Tally(0, 0)
+_TINY = 1e-100
+# The columns of a span's sums. After these come the arm's and the reference's weighted 1/units, then their
+# weighted means and, for values, their weighted mean squares.
+LOOKS, WEIGHT = 0, 1
+
+
+class Comparisons(NamedTuple):
+    """The tallies of some batches, by field of a tally, cell and arm. A batch has one cell or more."""
+
+    arms: list[str]
+    own: Array
+    reference: Array
+    # By cell and arm, whether both sides have units.
+    counted: NDArray[np.bool_]
+    # By batch: its start, its first cell and its number of cells.
+    starts: list[int]
+    firsts: NDArray[np.intp]
+    sizes: NDArray[np.intp]
+
+    @classmethod
+    def of(
+        cls,
+        starts: list[int],
+        cells: Sequence[Sequence[Mapping[str, Tally]]],
+        reference: str,
+        arms: list[str],
+    ) -> "Comparisons":
+        names = [reference, *arms]
+        tallies = [cell.get(arm, _NOTHING) for cell in chain.from_iterable(cells) for arm in names]
+        table = np.fromiter(chain.from_iterable(tallies), float).reshape(-1, len(names), 4).transpose(2, 0, 1)
+        own, base, sizes = table[:, :, 1:], table[:, :, :1], np.array([len(each) for each in cells])
+        return cls(arms, own, base, (own[0] > 0) & (base[0] > 0), starts, sizes.cumsum() - sizes, sizes)
+
+    @property
+    def looks(self) -> Array:
+        """By batch and arm, 1 where the two were compared."""
+        return np.logical_or.reduceat(self.counted, self.firsts).astype(float)
+
+
+class Spans(Struct, array_like=True):
+    """Holds a packed table of sums by span, arm and column, of conversions or of `values`."""
+
+    values: bool = False
+    arms: list[str] = []
+    starts: list[int] = []
+    sums: bytes = b""
+    # The start of the first batch.
+    since: int | None = None
+
+    def plus(self, batches: Comparisons) -> "Spans":
+        sides = np.stack(np.broadcast_arrays(batches.own, batches.reference), axis=-1)
+        units, hits, total, deviations = sides
+        inverse = 1 / np.maximum(units, _TINY)
+        weight = batches.counted[..., None] / inverse.sum(axis=-1, keepdims=True)
+        moments = [total, deviations + total * total * inverse] if self.values else [hits]
+        columns = np.concatenate([weight, *(weight * inverse * each for each in (weight, *moments))], axis=-1)
+        rows = np.concatenate([batches.looks[..., None], np.add.reduceat(columns, batches.firsts)], axis=-1)
+
+        arms, starts, table = self.arms, self.starts + batches.starts, self._table()
+        if batches.arms == arms:
+            table = np.concatenate([table, rows])
+        else:
+            arms = sorted({*arms, *batches.arms})
+            old, table = table, np.zeros((len(starts), len(arms), rows.shape[-1]))
+            table[: len(old), np.searchsorted(arms, self.arms)] = old
+            table[len(old) :, np.searchsorted(arms, batches.arms)] = rows
+        if len(starts) % _MERGED_EVERY == 0:
+            merged = np.unique(span_starts(starts, max(starts)))
+            starts, table = merged.tolist(), _summed(table, starts, merged)
+        since = batches.starts[0] if self.since is None else self.since
+        return Spans(self.values, arms, starts, table.astype("<f8", copy=False).tobytes(), since)
+
+    def without(self, arm: str) -> "Spans":
+        kept = [other != arm for other in self.arms]
+        arms = [other for other in self.arms if other != arm]
+        return Spans(self.values, arms, self.starts, self._table()[:, kept].tobytes(), self.since)
+
+    def of_arm(self, arm: str, spans: NDArray[np.int64]) -> Array:
+        """An arm's sums in the spans that have these starts, by span and column."""
+        table = self._table()
+        own = table[:, self.arms.index(arm)] if arm in self.arms else np.zeros(table.shape[::2])
+        return _summed(own, self.starts, spans)
+
+    def _table(self) -> Array:
+        return np.frombuffer(self.sums, "<f8").reshape(
+            len(self.starts), len(self.arms), 8 if self.values else 6
+        )
+
+
+def span_starts(starts: Sequence[int], newest: int) -> NDArray[np.int64]:
+    """The start of the span that each time lies in. Spans only ever merge, and alike for every metric."""
+    times, bits = np.array(starts, np.int64), np.arange(1, 63)
+    length = ((newest >> bits) - (times[:, None] >> bits) > _AGE_IN_LENGTHS).sum(axis=1)
+    spans: NDArray[np.int64] = times >> length << length
+    return spans
+
+
+def as_tallies(sums: Array) -> tuple[Array, Array]:
+    """The arm's and the reference's tallies in one batch that would say as much as these sums do."""
+    sums = np.moveaxis(sums, -1, 0)
+    weight = np.maximum(sums[WEIGHT], _TINY)
+    units = weight * weight / np.maximum(sums[2:4], _TINY)
+    total = units * sums[4:6] / weight
+    deviations = 0 * total
+    if len(sums) > 6:
+        deviations = np.maximum(units * sums[6:] - total * sums[4:6], 0) / weight
+    own, reference = np.stack([units, total, total, deviations], axis=1)
+    return own, reference
+
+
+def _summed(table: Array, starts: list[int], spans: NDArray[np.int64]) -> Array:
+    sums = np.zeros((len(spans), *table.shape[1:]))
+    np.add.at(sums, np.searchsorted(spans, starts, "right") - 1, table)
+    return sums
