@@ -29,6 +29,14 @@ def test_a_vendors_export_replays_with_its_logins(write, replay):
     assert "(anonymousId or userId) is missing (a.jsonl, line 4)" in result.told
 
 
+def test_values_are_read_where_the_goal_is_left_to_be_found(write, replay):
+    file = write(
+        "a.jsonl", [VIEWED | LONG_AGO, CONTROL | LONG_AGO | {"anonymousId": "c"}, TRACKED | LONG_AGO]
+    )
+    arms = replay(file, "--format", "segment", "--reward", "value").only["arms"]
+    assert 24.5 in arms["green"].values()
+
+
 def test_the_manuals_mapping_makes_arms_of_an_on_off_flag(write, replay):
     [mapping] = [block for block in blocks("formats.md", "yaml") if "posthog" in block]
     calls = [

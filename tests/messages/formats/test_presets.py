@@ -68,7 +68,7 @@ def test_only_a_declared_goal_is_rejected_for_an_odd_field():
     sound = outcome(odd | {"properties": {}}, SEGMENT, demand=Demand({"signup"}))
     assert outcome(odd, SEGMENT, demand=Demand({"signup"})) == sound
     assert outcome(odd | {"timestamp": "soon"}, SEGMENT, demand=Demand({"signup"})) == []
-    assert outcome(TRACKED, SEGMENT, demand=Demand({"signup"})) == [PURCHASE]
+    assert outcome(TRACKED, SEGMENT, demand=Demand({"purchase"})) == [PURCHASE]
     assert "wrong type" in cause(CONVERSION | {"value": "blue"}, demand=Demand({"signup"}))
 
 

@@ -23,6 +23,9 @@ class Demand:
     # For each experiment with segments, the paths at which each attribute may be found.
     attributes: dict[str, list[list[str]]] = field(default_factory=dict)
 
+    def wants(self, goal: str) -> bool:
+        return goal in self.goals or goal in self.narrowed
+
     @classmethod
     def of(cls, definitions: Mapping[str, Definition]) -> Self:
         demand = cls()

@@ -123,10 +123,8 @@ class Collector:
         """The places of the conversions whose value and id matter. Most of a site's events are no goal."""
         if self._strict or not (demand := self._demand):
             return np.arange(len(labels))
-        goals = demand.goals | demand.narrowed.keys()
-        return np.isin(
-            labels, [n for n in _distinct(labels) if self._targets.known[n][0] in goals]
-        ).nonzero()[0]
+        wanted = [number for number in _distinct(labels) if demand.wants(self._targets.known[number][0])]
+        return np.isin(labels, wanted).nonzero()[0]
 
     def _excuse(self, fields: Fields, labels: Integers, unusable: set[int], demand: Demand) -> None:
         """Withdraw the faults that need cost no experiment a conversion.
@@ -135,7 +133,7 @@ class Collector:
         """
         for place in list(fields.faults):
             goal, _ = self._targets.known[labels[place]]
-            if goal not in demand.goals and goal not in demand.narrowed:
+            if not demand.wants(goal):
                 if not self._strict:
                     del fields.faults[place]
                     fields.ignored.append(place)
