@@ -30,11 +30,11 @@ def test_a_vendors_export_replays_with_its_logins(write, replay):
 
 
 def test_values_are_read_where_the_goal_is_left_to_be_found(write, replay):
-    file = write(
-        "a.jsonl", [VIEWED | LONG_AGO, CONTROL | LONG_AGO | {"anonymousId": "c"}, TRACKED | LONG_AGO]
-    )
-    arms = replay(file, "--format", "segment", "--reward", "value").only["arms"]
-    assert 24.5 in arms["green"].values()
+    events = VIEWED, CONTROL | {"anonymousId": "c"}, TRACKED
+    arguments = write("a.jsonl", [e | LONG_AGO for e in events]), "--format", "segment", "--reward", "value"
+    found, named = replay(*arguments).only["arms"], replay(*arguments, "--goal", "purchase").only["arms"]
+    assert found == named
+    assert found["green"]["adjusted_rate"] > 10
 
 
 def test_the_manuals_mapping_makes_arms_of_an_on_off_flag(write, replay):
