@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from orts_worker.bandit.gaussian import centring, diagonals, filled, symmetric
 from orts_worker.bandit.inputs import Array
@@ -149,7 +150,7 @@ def under_scales(mean: Array, covariance: Array, scales: tuple[float, ...], prio
     if not size:
         return Narrowed(_scale_weights(count), np.zeros((0, 0)), np.zeros((count, 0)), np.zeros((count, 0)))
     centred, (narrowing, log_sds) = centring(size), _narrowing(scales, prior)
-    variances, axes = np.linalg.eigh(centred.dot(covariance).dot(centred))
+    variances, axes, _ = lapack.dsyevd(centred.dot(covariance).dot(centred), lower=True)
     along, variances = centred.dot(mean).dot(axes), np.abs(variances)
     gain = 1 + narrowing * variances
     means = along / gain

@@ -68,9 +68,12 @@ def filled(size: int, value: float = 1.0) -> Array:
     return vector
 
 
+@lru_cache(8)
 def centring(size: int) -> Array:
-    """The matrix that subtracts a vector's mean: the precision of contrasts between unit normals."""
-    return np.eye(size) - 1 / max(size, 1)
+    """The shared matrix that subtracts a vector's mean: the precision of contrasts between unit normals."""
+    matrix = np.eye(size) - 1 / max(size, 1)
+    matrix.flags.writeable = False
+    return matrix
 
 
 def symmetric(matrices: Array) -> Array:

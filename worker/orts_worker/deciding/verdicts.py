@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from statistics import NormalDist
 
-import numpy as np
-
 from orts_worker.bandit import DiscountedTS, Ranking
 from orts_worker.bandit.checks.effects import Effects
 from orts_worker.bandit.checks.forecast import MOST_ARMS, Plan, batches_to_verdict
@@ -120,13 +118,12 @@ def forecast(
         aggressiveness, decay = definition.effective_aggressiveness, definition.effective_decay
         traffic = sum(chances[arm] for arm in arms) if aggressiveness else len(arms) / len(chances)
         limits = limits_among(list(chances), definition.share_limits, definition.arms[0])
-        least, most = np.array([limits.get(arm, (0.0, 1.0)) for arm in arms]).T
+        ranges, floor = [limits.get(arm, (0.0, 1.0)) for arm in arms], definition.least_share
         plan = Plan(
             traffic * findings.pace.information / max(findings.pace.elapsed / length, 1.0),
             aggressiveness / (_WARINESS if decay == "auto" else 1),
             definition.aim == "learn",
-            np.clip(definition.least_share, least, most),
-            most,
+            [(min(max(floor, least), most), most) for least, most in ranges],
             0.0 if decay == "auto" else decay,
         )
         mean *= -1 if definition.better == "lower" else 1

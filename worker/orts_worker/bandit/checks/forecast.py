@@ -30,8 +30,8 @@ class Plan(NamedTuple):
     pace: float
     aggressiveness: float
     top_two: bool
-    least: Array
-    most: Array
+    # The least and the most share of each arm.
+    limits: list[tuple[float, float]]
     decay: float
 
 
@@ -64,7 +64,7 @@ def batches_to_verdict(
     needed = -float(ndtri((1 - stop_above) / math.sqrt(size - 1)))
     undecided = _running_sums(z >= needed) == 0
     leading, trailing = _shares((z[1:] + z[:-1]) * 0.5, undecided[:-1], plan)
-    least, most = (ends.astype(np.float32)[order] for ends in (plan.least, plan.most))
+    least, most = np.array(plan.limits, np.float32).T.take(order, axis=1)
     leading = np.minimum(np.maximum(leading, least[0]), most[0])
     trailing = np.minimum(np.maximum(trailing, least[1:]), most[1:])
     speed = (plan.pace / known).astype(np.float32) * leading * trailing / (leading + trailing + 1e-20)
