@@ -199,8 +199,11 @@ def test_extreme_counts_keep_every_figure_finite(reward, better, guard):
         (most, most, 1e30, 0.0),
         (most, 1, 1e15, 1e30),
     ]
+    sales = [(1, 0), (most, most), (most, 0), (1, 1), (most, 1), (9, 3), (most, most // 2)]
     for hour, (reference, arm) in enumerate(product(cells, repeat=2)):
-        desk.learn(tallies(hour, "m", A=reference, B=arm))
+        desk.learn(
+            tallies(hour, "m", A=reference, B=arm), tallies(hour, A=sales[hour % 7], B=sales[hour % 5])
+        )
         json.dumps(to_builtins(desk.allocation.metrics), allow_nan=False)
     desk.restart()
     assert desk.decider.allocation().metrics == desk.allocation.metrics

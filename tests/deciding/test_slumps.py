@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from orts_worker.bandit import Tally
-from orts_worker.bandit.checks.spans import Spans, as_tallies
+from orts_worker.bandit.checks.spans import Spans, sizes_and_means
 from orts_worker.deciding.actions import Enable, Pause, Reset
 from orts_worker.deciding.batch import Batch
 from orts_worker.deciding.guard import recorded
@@ -207,8 +207,8 @@ def test_spans_stay_few_and_are_not_misled_by_shares_that_follow_the_level():
         spans = recorded(
             spans, [Batch(at(hour), dict(zip("AB", rich if hour % 2 else poor, strict=True)))], "A", {}
         )
-    (units, hits, *_), (base_units, base_hits, *_) = as_tallies(spans.of_arm("B", np.array([0]))[0])
-    assert hits / units == pytest.approx(2 * base_hits / base_units)
+    _, (rate, base_rate) = sizes_and_means(spans.of_arm("B", np.array([0]))[0])
+    assert rate == pytest.approx(2 * base_rate)
     assert len(spans.starts) < 64
 
 

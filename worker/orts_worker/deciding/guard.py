@@ -50,8 +50,7 @@ class Hypothesis(Struct, frozen=True):
 
     def payoffs(self, own: Array, reference: Array, ratio: Array | float, steps: Array) -> Array:
         """The log payoff of each stake on harm, and then on safety, along a new last axis."""
-        stakes = np.concatenate([margin.HARM_STAKES, -margin.safety_stakes(self.ratio)])
-        stakes *= 1 if self.more_is_worse else -1
+        stakes = margin.all_stakes(self.ratio, self.more_is_worse)
         if self.values:
             return margin.value_payoffs(own, reference, ratio, stakes, steps)
         return margin.conversion_payoffs(own, reference, ratio, stakes)

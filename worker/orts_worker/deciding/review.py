@@ -106,7 +106,7 @@ class Review(Struct):
 
     def _bets(self, sums: Array, tolerated: Array, explained: Array) -> dict[str, Bets]:
         """One arm's bets against each of the two ratios, which are by span."""
-        own, reference = as_tallies(sums[:, None])
+        own, reference = (side[..., None] for side in as_tallies(sums))
         step = step_of((own + reference)[[0, 2, 3]].sum(axis=1))
         payoffs = self.terms.payoffs(own, reference, np.column_stack([tolerated, explained])[..., None], step)
         # The reference may have lost none of this metric, so an allowance must not help to clear an arm.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import xlogy
 
-from orts_worker.bandit.checks.spans import LOOKS, WEIGHT, as_tallies
+from orts_worker.bandit.checks.spans import LOOKS, WEIGHT, sizes_and_means
 from orts_worker.bandit.inputs import Array
 
 # In standard deviations: the least gap, change of gap and slump that count. A guard needs about four for a
@@ -45,9 +45,10 @@ def find_gaps(sums: Array) -> Gaps:
         spans, ratio = compared[first:end], float(_ratio(stretch))
         if _deviance(stretch, 1.0) > _GAP**2:
             gap[spans] = max(ratio, 1.0)
+        (_, rates), (units, usual_rates) = sizes_and_means(stretch), sizes_and_means(usual)
         # The level moves too, so the reference has slumped only if it fell by more than the arm rose.
-        if slumping := _is_wider(stretch, usual) and bool(_rates(stretch).prod() < _rates(usual).prod()):
-            doubt = np.sqrt(sum(1 / (hits + 1) for _, hits, *_ in as_tallies(usual)))
+        if slumping := bool(rates.prod() < usual_rates.prod()) and _is_wider(stretch, usual):
+            doubt = np.sqrt((1 / (units * usual_rates + 1)).sum())
             excuse[spans] = max(ratio / min(float(_ratio(usual) * np.exp(_DOUBT * doubt)), 1.0), 1.0)
             continue
         if _is_wider(stretch, stretches[-1]):
@@ -77,15 +78,11 @@ def _cuts(sums: Array) -> list[int]:
     return [0, count]
 
 
-def _rates(sums: Array) -> Array:
-    return np.array([hits / units for units, hits, *_ in as_tallies(sums)])
-
-
 def _ratio(sums: Array) -> Array:
     """The arm's rate over the reference's. One conversion is shared between them, so that it is finite."""
-    (units, hits, *_), (base_units, base_hits, *_) = as_tallies(sums)
-    prior = 1 / (units + base_units)
-    return np.asarray((hits / units + prior) / (base_hits / base_units + prior))
+    units, rates = sizes_and_means(sums)
+    own, base = rates + 1 / (units[0] + units[1])
+    return np.asarray(own / base)
 
 
 def _change(these: Array, those: Array) -> Array:
@@ -96,10 +93,10 @@ def _change(these: Array, those: Array) -> Array:
 
 def _deviance(sums: Array, ratio: Array | float) -> Array:
     """The square of how many standard deviations a gap is from this ratio."""
-    (units, hits, *_), (base_units, base_hits, *_) = as_tallies(sums)
-    both = np.maximum(hits + base_hits, 1e-100)
-    base_rate = both / (units * ratio + base_units)
-    deviance = xlogy(hits, hits / (base_rate * ratio * units))
-    deviance += xlogy(base_hits, base_hits / (base_rate * base_units))
+    units, rates = sizes_and_means(sums)
+    hits = units * rates
+    both = np.maximum(hits[0] + hits[1], 1e-100)
+    base_rate = both / (units[0] * ratio + units[1])
+    deviance = xlogy(hits[0], rates[0] / (base_rate * ratio)) + xlogy(hits[1], rates[1] / base_rate)
     # Common conversions vary less than Poisson counts do.
-    return np.asarray(2 * deviance / np.maximum(1 - both / (units + base_units), 0.05))
+    return np.asarray(2 * deviance / np.maximum(1 - both / (units[0] + units[1]), 0.05))

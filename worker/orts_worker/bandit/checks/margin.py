@@ -6,6 +6,8 @@ payoffs stays below 1/alpha for ever with chance 1 - alpha (Ville's inequality).
 finds effects of any size, and one over starting batches finds a harm that begins late (Shiryaev-Roberts).
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from orts_worker.bandit.inputs import Array
@@ -25,9 +27,12 @@ _EARLY_BATCHES = 100
 _CENTRE_SHRINKAGE = 10
 
 
-def safety_stakes(ratio: float) -> Array:
+@lru_cache
+def all_stakes(ratio: float, more_is_worse: bool) -> Array:
+    """The stakes on harm, and then those on safety."""
     gap = max(abs(np.log(ratio)), 2 * _LEAST_STAKE)
-    return np.asarray(np.clip(gap * _SAFETY_MULTIPLES, _LEAST_STAKE, _MOST_STAKE))
+    safety = np.clip(gap * _SAFETY_MULTIPLES, _LEAST_STAKE, _MOST_STAKE)
+    return np.concatenate([HARM_STAKES, -safety]) * (1 if more_is_worse else -1)
 
 
 def conversion_payoffs(arm: Array, reference: Array, ratio: Array | float, stakes: Array) -> Array:

@@ -20,9 +20,9 @@ _AGE_IN_LENGTHS = 4
 _MERGED_EVERY = 16
 _NOTHING = Tally(0, 0)
 _TINY = 1e-100
-# The columns of a span's sums. After these come the arm's and the reference's weighted 1/units, then their
-# weighted means and, for values, their weighted mean squares.
-LOOKS, WEIGHT = 0, 1
+# The columns of a span's sums. The last three are weighted, and hold the arm's and then the reference's
+# 1/units, mean and, for values only, mean square.
+LOOKS, WEIGHT, _INVERSES, _MEANS, _SQUARES = 0, 1, slice(2, 4), slice(4, 6), slice(6, 8)
 
 
 class Comparisons(NamedTuple):
@@ -69,7 +69,8 @@ class Spans(Struct, array_like=True):
     since: int | None = None
 
     def plus(self, batches: Comparisons) -> "Spans":
-        sides = np.stack(np.broadcast_arrays(batches.own, batches.reference), axis=-1)
+        sides = np.empty((*batches.own.shape, 2))
+        sides[..., 0], sides[..., 1] = batches.own, batches.reference
         units, hits, total, deviations = sides
         inverse = 1 / np.maximum(units, _TINY)
         weight = batches.counted[..., None] / inverse.sum(axis=-1, keepdims=True)
@@ -116,16 +117,22 @@ def span_starts(starts: Sequence[int], newest: int) -> NDArray[np.int64]:
     return spans
 
 
+def sizes_and_means(sums: Array) -> tuple[Array, Array]:
+    """The units and the means of one batch that would say as much as these sums do.
+
+    The first axis of each is the arm and the reference, and the others are those of `sums` in reverse.
+    """
+    weight = np.maximum(sums.T[WEIGHT], _TINY)
+    return weight * weight / np.maximum(sums.T[_INVERSES], _TINY), sums.T[_MEANS] / weight
+
+
 def as_tallies(sums: Array) -> tuple[Array, Array]:
-    """The arm's and the reference's tallies in one batch that would say as much as these sums do."""
-    sums = np.moveaxis(sums, -1, 0)
-    weight = np.maximum(sums[WEIGHT], _TINY)
-    units = weight * weight / np.maximum(sums[2:4], _TINY)
-    total = units * sums[4:6] / weight
-    deviations = 0 * total
-    if len(sums) > 6:
-        deviations = np.maximum(units * sums[6:] - total * sums[4:6], 0) / weight
-    own, reference = np.stack([units, total, total, deviations], axis=1)
+    """The arm's and the reference's tallies in such a batch for each span, by field and span."""
+    units, means = sizes_and_means(sums)
+    variances = np.zeros_like(means)
+    if len(squares := sums.T[_SQUARES]):
+        variances = np.maximum(squares / sums.T[WEIGHT] - means * means, 0)
+    own, reference = np.stack([units, units * means, units * means, units * variances], axis=1)
     return own, reference
 
 
