@@ -82,11 +82,6 @@ def test_no_name_brings_terminal_codes(write, replay):
         replay(write("e.jsonl", [event]), "--format", "native")
 
 
-def test_summing_running_totals_is_told(write, replay):
-    assert "several running totals" not in replay(write("c.csv", CLEAN), "--cumulative").told
-    assert "several running totals" in replay(write("c.csv", f"{CLEAN}2024-03-14,A,9,1"), "--cumulative").told
-
-
 def test_json_lines_as_windows_saves_them(write, replay):
     text = '\ufeff{"arm": "A", "converted": true}\r\n\r\n{"arm": 7, "converted": 0}\r\n'
     assert replay(write("c.jsonl", text)).counts == {"7": (1, 0), "A": (1, 1)}

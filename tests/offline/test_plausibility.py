@@ -31,6 +31,8 @@ def test_a_column_that_does_not_grow_with_traffic_is_a_percentage(write, replay,
         ("variant,visitors,conversions\nA,48210,5\nB,47950,7\n", "only 0.012% convert"),
         ("variant,visitors,success\nA,12000,5\nB,11900,7\n", "only 0.05% convert"),
         ("metric,A,B\nvisitors,12000,11900\nconversions,5,7\n", "only 0.05% convert"),
+        ("variant,visitors,conversions\nA,4500,12\nB,300,14\n", "stays level"),
+        ("variant;visitors;conversion\nA;10000;5,125\nB;10000;7,250\n", "decimal mark"),
         ("variant,trials,success,failure\nA,400,35,65\nB,420,41,59\n", "'failure' agrees"),
         ("variant,visitors,orders,conversions\nA,1000,52,5\nB,1000,69,7\n", "'orders' agrees"),
     ],
@@ -47,10 +49,37 @@ def test_percentages_in_a_file_of_their_own(write, replay):
         replay(visits, write("results.csv", "\n".join(",".join(row[:2] + row[3:]) for row in rows)))
 
 
-def test_what_the_values_cannot_settle_is_said(write, replay):
-    result = replay(write("c.csv", "variant,visitors,success\nA,1000,5\nB,1000,7\n"))
-    assert result.counts == {"A": (1000, 5), "B": (1000, 7)}
-    assert "for a count, so 0.6% convert. If it is a percentage" in result.told
+@pytest.mark.parametrize("header", ["success", "converted", "outcome", "conversion"])
+def test_a_word_for_both_a_count_and_a_rate_stops_if_the_values_fit_both(write, replay, header):
+    name = write("c.csv", f"variant,visitors,{header}\nA,1000,5\nB,1000,7\n")
+    with pytest.raises(InvalidInput, match=f"percentage.*fit both.*--column conversions={header}"):
+        replay(name)
+    assert replay(name, "--column", f"conversions={header}").counts == {"A": (1000, 5), "B": (1000, 7)}
+
+
+def test_percentages_of_a_further_metric(write, replay):
+    text = daily("orders,refunds", lambda visitors, percent: f"{visitors // 10},{percent + 4}")
+    declared = "experiments: {e: {arms: [A, B], goal: orders, metrics: {refunds: {goal: refunds}}}}"
+    with pytest.raises(InvalidInput, match="'refunds' may be a percentage"):
+        replay(write("c.csv", text), "--experiments", write("e.yaml", declared))
+
+
+def test_counts_that_keep_rising_may_be_running_totals(write, replay):
+    name = write("c.csv", daily("orders", lambda visitors, _: visitors // 10, [1000, 2100, 2900]))
+    with pytest.raises(InvalidInput, match=r"running totals.*--cumulative.*--no-cumulative"):
+        replay(name)
+    assert replay(name, "--cumulative").counts["A"] == (2900, 290)
+    assert replay(name, "--no-cumulative").counts["A"] == (6000, 600)
+    growing = write("c.csv", daily("orders", lambda visitors, _: visitors // 10, [300, 1000, 1100, 1200]))
+    assert replay(growing).counts["A"] == (3600, 360)
+
+
+def test_two_running_totals_of_one_day_are_not_added_unasked(write, replay):
+    rows = "".join(f"2025-05-01,{arm},{n},{n // 5}\n" for arm in "AB" for n in (600, 1000))
+    name = write("c.csv", "date,variant,visitors,orders\n" + rows)
+    with pytest.raises(InvalidInput, match=r"several running totals.*--sum"):
+        replay(name, "--cumulative")
+    assert replay(name, "--cumulative", "--sum").counts["A"] == (1600, 320)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +89,12 @@ def test_what_the_values_cannot_settle_is_said(write, replay):
         "variant,trials,success,failure\nA,40000,5,39995\nB,40000,7,39993\n",
         "variant,visitors,conversions,rate\nA,20000,5,0.025%\nB,20000,7,0.035%\n",
         "variant,visitors,orders\nA,48210,5\nB,47950,7\n",
+        "variant,visitors,conversions\nA,1000,5\nB,1000,7\n",
+        "variant,sent,clicked\nA,1000,5\nB,1000,7\n",
+        "variant,visitors,# converted\nA,1000,5\nB,1000,7\n",
+        "variant,visitors,converted\nA,40,4\nB,40,9\n",
+        "variant,visitors,converted\nA,9000,90\nB,1000,11\n",
+        daily("success", lambda visitors, percent: visitors * percent // 100),
     ],
 )
 def test_counts_that_show_what_they_are_pass_without_a_word(write, replay, text):
@@ -96,7 +131,13 @@ def test_an_orders_uid_beside_the_buyer(write, replay, own, buyer, first):
 
 @pytest.mark.parametrize(
     ("ids", "sign"),
-    [(range(1, 21), "consecutive numbers"), ([f"o{n}" for n in range(20)], "no exposed unit")],
+    [
+        (range(1, 21), "consecutive numbers"),
+        (range(4, 84, 4), "rise in turn"),
+        ([1, 2, 3], "rise in turn"),
+        ([f"o{n}" for n in range(20)], "no exposed unit"),
+        (["o1", "o2"], "no exposed unit"),
+    ],
 )
 def test_an_orders_uid_with_no_buyer(write, replay, ids, sign):
     names = write("seen.csv", seen("uid")), write("orders.csv", orders("uid", ids))
@@ -108,7 +149,7 @@ def test_an_orders_uid_with_no_buyer(write, replay, ids, sign):
 @pytest.mark.parametrize(
     ("header", "rows"),
     [
-        ("uid", range(4, 84, 4)),
+        ("uid", [4 * (n * 8 % 21) for n in range(1, 21)]),
         ("uid,order_id,quantity,product_id", [f"{4 * n},{n},{1 + n % 3},{n + 7}" for n in range(1, 21)]),
         ("uid,referrer", [f"{4 * (n % 20 + 1)},{n + 1}" for n in range(25)]),
     ],
@@ -116,3 +157,22 @@ def test_an_orders_uid_with_no_buyer(write, replay, ids, sign):
 def test_a_buyers_uid_is_joined_on(write, replay, header, rows):
     result = replay(write("seen.csv", seen("uid")), write("orders.csv", orders(header, rows)))
     assert result.counts == {"A": (50, 20), "B": (50, 0)}
+
+
+@pytest.mark.parametrize("ids", [["u1", "u2", "u3"], [10_432, 58_875, 91_004]])
+def test_a_uid_that_cannot_match_by_chance_is_the_buyers(write, replay, ids):
+    rows = "".join(f"{unit},{arm},2025-05-01 09:00\n" for unit, arm in zip(ids, "AAB", strict=True))
+    names = write("seen.csv", "uid,variant,time\n" + rows), write("orders.csv", orders("uid", ids[1:]))
+    assert replay(*names).counts == {"A": (2, 1), "B": (1, 1)}
+
+
+def test_buyers_of_whom_none_was_exposed_are_spelled_otherwise(write, replay):
+    padded = write("orders.csv", orders("user_id", [f"{n:04}" for n in range(1, 60, 5)]))
+    with pytest.raises(InvalidInput, match=r"no exposed unit.*0042 is not 42.*orders:unit=user_id"):
+        replay(write("seen.csv", seen("user_id")), padded)
+
+
+def test_a_logs_uid_that_never_repeats_is_the_rows(write, replay):
+    rows = "".join(f"e{n},{'AB'[n % 2]},{'view' if n % 3 else 'buy'}\n" for n in range(30))
+    with pytest.raises(InvalidInput, match=r"the row's id.*--column unit=HEADER"):
+        replay(write("log.csv", "uid,variant,action\n" + rows))

@@ -113,7 +113,6 @@ def test_numbered_periods_are_in_the_order_of_their_numbers(write, replay):
     result = replay(name, "--cumulative")
     assert result.counts == {"A": (1000, 10), "B": (1000, 10)}
     assert result.only["batches"]["fitted"] == 10
-    assert "add --cumulative" in replay(name).told
 
 
 def test_counts_can_be_summed_into_longer_batches(write, replay):

@@ -42,7 +42,7 @@ def _read_options(
             "conversions. Repeatable. NAME= says that none is, and FILE:NAME=HEADER speaks of one file.",
         ),
     ] = None,
-    cumulative: Annotated[bool, Option("--cumulative", help="The counts are running totals.")] = False,
+    cumulative: Annotated[bool | None, Option(help="Whether the counts are running totals.")] = None,
     experiment: Annotated[
         str | None, Option(metavar="KEY", help="The experiment of files that name none.")
     ] = None,

@@ -109,6 +109,7 @@ class _RowCollector:
             own = table.rows.drop(counts.SUMS[1:], strict=False)
             own = own.with_columns(conversions=role, goal=pl.lit(goal))
             frames.append(counts.without_blanks(table, own, role))
+            plausibility.check_not_percentages(table, frames[-1], role)
         table.rows = pl.concat(frames, how="diagonal")
 
     def _add_orders(self, table: InputTable) -> None:
@@ -141,6 +142,8 @@ class _RowCollector:
             self._spell_out(table, list(map(shapes.goal_of, table.names)))
             self.periods.append(counts.of_actions(table.rows, exposed, table.options.batch))
             return
+        if "conversion" in kinds and "exposure" in kinds:
+            plausibility.check_log_units(table)
         self._add_exposures(table.only(exposed))
         self.add_conversions(table.only(converted))
         if "link" in kinds:

@@ -87,11 +87,27 @@ def _per_period(tables: Sequence[InputTable], rows: pl.DataFrame) -> pl.DataFram
     rows = summed(without_impossible(without_double_counts(tables, rows), notes))
     if tables[0].options.cumulative:
         return _differenced(rows, notes)
-    steps = rows.select(count.diff().over(_SERIES) for count in (_exposures, _conversions)).drop_nulls()
-    rising = len(steps.filter(_exposures > 0, _conversions >= 0))
-    if len(steps) >= 4 and rising >= 0.9 * len(steps):
-        notes.add("The counts keep rising. If they are running totals, add --cumulative.")
+    if tables[0].options.cumulative is None:
+        _check_not_running_totals(tables[0], rows)
     return rows
+
+
+def _check_not_running_totals(table: InputTable, rows: pl.DataFrame) -> None:
+    def mostly_rise_by(least: pl.Expr | int) -> bool:
+        rises = (_exposures.diff() > least) & (_conversions.diff() >= 0)
+        steps = rows.select(rises.over(_SERIES)).to_series().drop_nulls()
+        return len(steps) >= 4 and steps.sum() >= 0.9 * len(steps)
+
+    # Traffic also rises for a while, so the fewer the periods, the steeper must each step be.
+    if mostly_rise_by(pl.max_horizontal(2 * _exposures.first(), _exposures.shift()) / (pl.len() - 1) ** 2):
+        raise InvalidInput(
+            f"{table}: the counts keep rising, so they may be running totals. If they are, give "
+            "--cumulative; if each row counts its own period, give --no-cumulative"
+        )
+    if mostly_rise_by(0):
+        table.note(
+            "the counts keep rising, but too gently for running totals. If they are, add --cumulative."
+        )
 
 
 def _in_periods_of(visits: pl.DataFrame, orders: pl.DataFrame, notes: ReadingNotes) -> pl.DataFrame:

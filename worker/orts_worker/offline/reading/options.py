@@ -41,7 +41,8 @@ class ReadOptions:
     columns: tuple[NamedColumn, ...] = ()
     sheets: tuple[str, ...] = ()
     encoding: str | None = None
-    cumulative: bool = False
+    # Whether counts are running totals, where the user has said.
+    cumulative: bool | None = None
     # Rows, sheets or files that look like repeats or like different goals are to be added up.
     add_up: bool = False
     # What a blank count or outcome means.

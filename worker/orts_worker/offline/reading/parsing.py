@@ -166,7 +166,7 @@ def _parse_numbers(table: InputTable, role: str) -> None:
 
 def _check_counts(table: InputTable, role: str) -> None:
     header, text = table.header(role), pl.col(role).cast(pl.String)
-    if re.search(r"(?i)cumul|running|(?<![a-z])cum(?![a-z])", header) and not table.options.cumulative:
+    if re.search(r"(?i)cumul|running|(?<![a-z])cum(?![a-z])", header) and table.options.cumulative is None:
         raise InvalidInput(f"{table}: {header!r} holds running totals, so give --cumulative")
     # To skip this row alone would add the rows below it to those above.
     for row, cell in table.rows.filter(text.str.contains(r"\p{L}")).select("row", text).iter_rows():

@@ -1,15 +1,13 @@
-"""Stops where a column's values belie its header: percentages for counts, or an order's id for the buyer's.
+"""Stops where a column may not hold what its header says: percentages for counts, or orders for buyers.
 
-Where the values show nothing either way, the header is believed and a note says so.
+A header with one meaning is believed unless the values belie it. One with two needs values that settle it.
 """
 
 import re
 from collections.abc import Sequence
 from shlex import quote
 
-import numpy as np
 import polars as pl
-from scipy.special import chdtr
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.phrases import listed
@@ -17,79 +15,95 @@ from orts_worker.offline.reading.headers import RATE, goal_word, plain, recognis
 from orts_worker.offline.reading.numbers import read_numbers
 from orts_worker.offline.reading.table import InputTable, as_text
 
-# Headers that people put over a count and over a rate alike.
-_COUNT_OR_RATE = re.compile(r"conver(t|ted|sions?)|success(es)?|outcome|reward|clicked|purchased")
-# Bounds on the two figures of `_evidence_of_percentages`, and on the chance that they give together.
-_SURELY_COUNTS, _HARDLY_COUNTS, _STEADY, _NEVER_COUNTS = -5, 1.5, 0.25, 0.0007
+# Headers that people put over a count and over a rate alike, unless that of the exposures is alike.
+_COUNT_OR_RATE = re.compile(r"conver(t|ted|sion)|success|outcome|reward|clicked|purchased")
+_SAME_FORM = ("exposure", "impression", "exposed", "sent")
+# Bounds on the log of the odds that the values give for percentages.
+_SURELY_COUNTS, _LIKELY_COUNTS, _HARDLY_COUNTS = -4, -1.5, 4.5
+# By what share of itself a true rate differs among periods, and among arms or segments.
+_DRIFT, _DIFFERENCE = 0.15, 0.4
 # Hardly any site converts a lower percentage of its visitors.
 _LOWEST_PERCENTAGE = 0.1
-_NO_PERSON = re.compile(r"(?i)order|transaction|invoice|product|item|sku|line|store|qty|quantity|price|total")
+_ORDER = r"(?i)order|transaction|invoice"
+_NO_PERSON = re.compile(_ORDER + r"|product|item|sku|line|store|qty|quantity|price|total")
 # The tiers of headers after this one name devices, sessions and the like.
 _PEOPLE_TIER = 1
 _MANY_IDS = 10
 _exposures, _conversions = pl.col("exposures"), pl.col("conversions")
 
 
-def check_not_percentages(table: InputTable, rows: pl.DataFrame) -> None:
-    """`rows` hold the table's conversions, and the exposures of the same periods."""
-    periods = rows.group_by("experiment", "arm", "time").agg(_exposures.sum(), _conversions.sum())
-    periods = periods.filter(_exposures > 0)
-    if "conversions" in table.named or table.has("value_sum") or not periods["conversions"].sum():
+def check_not_percentages(table: InputTable, rows: pl.DataFrame, role: str = "conversions") -> None:
+    """`rows` hold one of the table's columns as `conversions`, and the exposures of the same periods."""
+    if "conversions" in table.named or table.has("value_sum"):
         return
-    header = table.header("conversions")
-    over = plain(table.header("exposures")) if table.has("exposures") else ""
-    # People call the rate "conversion" too, unless they put every header in the singular or give both.
-    has_rate = any(re.search(r"(?i)conv|cvr", each) for each in filter(RATE.search, table.headers))
-    bare = plain(header) == "conversion" and over not in ("", "exposure", "impression") and not has_rate
-    if bare and not table.sample_of("conversions").str.contains(r"^[1-9]\d\d+$").any():
-        raise _percentage(table, "that word often means the rate")
-    if (rows["conversions"] > 100).any():
-        return
-    evidence, scatter = _evidence_of_percentages(periods)
-    if evidence < _SURELY_COUNTS or "count" in (witnesses := _witnesses(table, rows)):
-        return
-    if witnesses:
-        raise _percentage(table, f"{witnesses['percentage']!r} agrees with that")
-    steady = not scatter > _STEADY
-    if steady and evidence > _HARDLY_COUNTS and scatter * np.exp(-evidence) < _NEVER_COUNTS:
-        raise _percentage(table, "it stays level while the exposures change")
-    if _COUNT_OR_RATE.fullmatch(plain(header)) and (periods["exposures"] > 100).any():
-        rate = periods.select(100 * _conversions.sum() / _exposures.sum()).item()
-        if steady and rate < _LOWEST_PERCENTAGE and "impr" not in over:
-            raise _percentage(table, f"as a count it would mean that only {rate:.2g}% convert")
-        table.note(
-            f"took {header!r} for a count, so {rate:.3g}% convert. "
-            "If it is a percentage, export the number of conversions instead."
+    if sign := _sign_of_percentages(table, rows, role):
+        raise InvalidInput(
+            f"{table}: {table.header(role)!r} may be a percentage, since {sign}. Export the number of "
+            f"conversions or name its column; if it is a count, give {table.flags('conversions')}"
         )
 
 
-def _percentage(table: InputTable, sign: str) -> InvalidInput:
-    return InvalidInput(
-        f"{table}: {table.header('conversions')!r} may be a percentage, since {sign}. Export the number of "
-        f"conversions or name its column; if this is it, give {table.flags('conversions')}"
-    )
+def _sign_of_percentages(table: InputTable, rows: pl.DataFrame, role: str) -> str | None:
+    header, over = table.header(role), plain(table.header("exposures")) if table.has("exposures") else ""
+    has_rate = any(re.search(r"(?i)conv|cvr", each) for each in filter(RATE.search, table.headers))
+    either = _COUNT_OR_RATE.fullmatch(plain(header)) and "#" not in header and over not in _SAME_FORM
+    if (rows["conversions"] > 100).any():
+        grouped = not table.sample_of(role).str.contains(r"^[1-9]\d\d+(\.0)?$").any()
+        doubtful = either and grouped and plain(header) == "conversion" and not has_rate
+        return "its thousands separator could be a decimal mark" if doubtful else None
+    periods = rows.group_by("experiment", "arm", "time").agg(_exposures.sum(), _conversions.sum())
+    periods, rows = periods.filter(_exposures > 0), rows.filter(_exposures > 0)
+    if not periods["conversions"].sum() or (periods["exposures"] == 100).all():
+        return None
+    odds = _odds_of_percentages(periods, rows)
+    if odds < _SURELY_COUNTS or "count" in (witnesses := _witnesses(table, rows)):
+        return None
+    if witnesses:
+        return f"{witnesses['percentage']!r} agrees with that"
+    if odds > _HARDLY_COUNTS and rows["exposures"].n_unique() > 1:
+        return "it stays level while the exposures change"
+    rate = periods.select(100 * _conversions.sum() / _exposures.sum()).item()
+    too_few = rate < _LOWEST_PERCENTAGE and odds > _LIKELY_COUNTS and "impr" not in over
+    if too_few and (either or plain(header) in ("conversions", "successes")):
+        return f"as a count it would mean that only {rate:.2g}% convert"
+    # No whole number of 40 visitors is 4% of them.
+    nearest = 100 * (_conversions * _exposures / 100).round() / _exposures
+    if either and not has_rate and rows.select(((nearest - _conversions).abs() <= 0.5).all()).item():
+        return "that word often means the rate, and the values would fit both"
+    return None
 
 
-def _evidence_of_percentages(periods: pl.DataFrame) -> tuple[float, float]:
-    """A count grows with its exposures, and varies by about its square root. A percentage does neither.
+def _odds_of_percentages(periods: pl.DataFrame, rows: pl.DataFrame) -> float:
+    """The log of how much likelier the values are as percentages than as counts.
 
-    Returns the Poisson log-likelihood ratio of a level series to a proportional one, and the chance that
-    counts would scatter so little, which is NaN for a single period.
+    A count grows with its exposures, and varies by about its square root. A percentage does neither.
     """
-    arm = "experiment", "arm"
-    level = _conversions.mean().over(arm)
-    evidence = (_conversions * (_exposures.mean().over(arm) / _exposures).log()).sum()
-    scatter = periods.select(((_conversions - level) ** 2 / level).fill_nan(0).sum()).item()
-    # Of several periods, the busiest proves nothing alone: it may be a day of bots.
-    times = periods.group_by("time").agg(_exposures.mean()).sort("exposures", "time")["time"]
-    usual = periods.filter(pl.col("time") != times[-1]) if len(times) > 3 else periods
-    least = min(each.select(evidence).item() for each in (periods, usual))
-    return least, chdtr(len(periods) - periods.n_unique(arm), scatter)
+
+    def by_group(frame: pl.DataFrame, spread: float, *group: str) -> pl.Series:
+        count, level = _exposures * _conversions.sum() / _exposures.sum(), _conversions.mean()
+        # A percentage varies too: it is rounded, and comes from a count.
+        readings = (count, count), (level, 1 / 12 + 100 * level / _exposures)
+        misfits = []
+        for mean, noise in readings:
+            variance = noise + (spread * mean) ** 2
+            # Fitting the mean has used up one row.
+            misfits.append((_conversions - mean) ** 2 / variance + variance.log() * (1 - 1 / pl.len()))
+        odds = pl.when(level > 0).then((misfits[0] - misfits[1]).sum() / 2).otherwise(0.0)
+        return frame.group_by(group).agg(odds=odds)["odds"]
+
+    # Of several periods, the busiest prove nothing alone: they may be days of bots.
+    times = periods.group_by("time").agg(_exposures.mean()).sort("exposures", "time")
+    quiet = times.head(-1).filter(_exposures <= 3 * _exposures.median())["time"]
+    usual = periods.filter(pl.col("time").is_in(quiet.implode())) if len(times) > 3 else periods
+    over_time = min(by_group(each, _DRIFT, "experiment", "arm").sum() for each in (periods, usual))
+    # Arms and segments differ alike in every period, so that counts only once.
+    within = by_group(rows, _DIFFERENCE, "experiment", "goal", "time")
+    return float(over_time + within.sum() / len(within))
 
 
 def _witnesses(table: InputTable, rows: pl.DataFrame) -> dict[str, str]:
     """The headers that show the conversions to be a "count" or a "percentage", as one of failures does."""
-    rows = rows.filter(_exposures > 0).join(as_text(table.whole(table.unused())), on="row")
+    rows = rows.join(as_text(table.whole(table.unused())), on="row")
     exposures, conversions, found = rows["exposures"], rows["conversions"], {}
     for at in table.unused() if len(rows) else ():
         header, cells = table.headers[at], rows[str(at)].str.strip_suffix("%")
@@ -161,42 +175,73 @@ def _seems_of_orders(table: InputTable) -> bool:
     return not table.has("arm") or bool(goal_word(table.stem) and not table.has("conversions"))
 
 
+def check_log_units(table: InputTable) -> None:
+    """In a log of exposures and conversions, some unit has both, unless its id is really the row's."""
+    if _is_vague(table) and not table.has("other") and table.rows["unit"].is_unique().all():
+        raise InvalidInput(
+            f"{table}: {table.header('unit')!r} may be the row's id and not the unit's, since no two rows "
+            f"share one. Name the unit with --column unit=HEADER, or if this is it, give {_unit_flag(table)}"
+        )
+
+
 def check_buyers(table: InputTable, exposed: pl.Series) -> None:
     """See that the unit of a table of conversions is the one that was `exposed`, and not the order."""
-    if "unit" in table.named:
+    if "unit" in table.named or not len(exposed) or not len(rows := table.rows):
         return
-    header, units = table.header("unit"), table.rows["unit"].unique()
-    # An order has one time, however many lines it has.
-    vague = plain(header) in ("uid", "id") and table.rows.n_unique(["unit", "time"]) == len(units)
-    strangers = len(exposed) > 0 and not exposed.is_in(units.implode()).any()
+    # An order has one time for each goal, however many lines it has.
+    vague = _is_vague(table) and rows.n_unique(["unit", "label", "time"]) == rows.n_unique(["unit", "label"])
+    strangers = not exposed.is_in(rows["unit"].implode()).any()
     if not (vague or strangers):
         return
 
     def matches(cells: pl.Series) -> int:
-        return exposed.filter(exposed.is_in(table.options.as_ids(cells.drop_nulls()).implode())).n_unique()
+        ids = table.options.as_ids(cells.drop_nulls().cast(pl.String))
+        return exposed.filter(exposed.is_in(ids.implode())).n_unique()
 
-    own = table.sample_of("unit")
-    least = max(1, matches(own) // 2)
-    doubt = f"{table}: {header!r} may be the order's id and not the buyer's, since"
-    otherwise = f"or if it is the buyer's, give {_unit_flag(table)}"
-    for at in table.unused():
-        other, cells = table.headers[at], table.sample[:, at]
-        if not (_NO_PERSON.search(other) or cells.equals(own)) and matches(cells) >= max(
-            least, cells.n_unique() // 10
-        ):
-            raise InvalidInput(
-                f"{doubt} {other!r} has ids of exposed units. Give {_unit_flag(table, other)}, {otherwise}"
-            )
-    if vague and len(units) >= _MANY_IDS:
-        numbers = own.cast(pl.Int64, strict=False).drop_nulls().unique().to_numpy().astype(float)
-        serial = _MANY_IDS <= len(numbers) > 0.8 * np.ptp(numbers) and not 0 < 0.8 * exposed.n_unique() < len(
-            units
+    def doubt(sign: str, advice: str = "Export the buyer too") -> InvalidInput:
+        return InvalidInput(
+            f"{table}: {table.header('unit')!r} may be the order's id and not the buyer's, since {sign}. "
+            f"{advice}, or if it is the buyer's, give {_unit_flag(table)}"
         )
-        if serial or strangers:
-            sign = "it runs through consecutive numbers" if serial else "no exposed unit has any of its ids"
-            raise InvalidInput(f"{doubt} {sign}. Export the buyer too, {otherwise}")
-    if vague:
-        table.note(f"took {header!r} for the buyer's id, and not the order's own.")
+
+    own, has_order_id = table.sample_of("unit"), False
+    least = max(1, matches(own) // 2)
+    for at in (at for at in table.unused() if not table.sample[:, at].equals(own)):
+        other, cells = table.headers[at], table.sample[:, at]
+        has_order_id |= bool(re.search(_ORDER, other) and re.search(r"(?i)id$|n(o|r|um)|#", other))
+        if not _NO_PERSON.search(other) and matches(cells) >= max(least, cells.n_unique() // 10):
+            raise doubt(f"{other!r} has ids of exposed units", f"Give {_unit_flag(table, other)}")
+    if strangers and (vague or rows["unit"].n_unique() >= _MANY_IDS):
+        raise doubt("no exposed unit has any of its ids", "Export the buyer, spelled alike (0042 is not 42)")
+    if strangers or has_order_id:
+        return
+    # Only numbers can be those of exposed units by chance.
+    at = table.columns["unit"][0]
+    cells = as_text(table.whole([at])).select("row", id=pl.col(str(at)).cast(pl.Float64, strict=False))
+    orders = rows.select("row", "time").join(cells, on="row", maintain_order="left").drop_nulls()
+    orders = orders.cast({"id": pl.Int64}, strict=False).drop_nulls().unique("id", maintain_order=True)
+    if not len(numbers := orders["id"].head(1_000)):
+        return
+    near = pl.concat([numbers + step for step in range(-10, 11)]).unique()
+    near = near.filter(~near.is_in(orders["id"].implode()))
+    span = orders.select(pl.max("id") - pl.min("id")).item()
+    if _MANY_IDS <= len(orders) > 0.8 * span and not 0.8 * exposed.n_unique() < len(orders):
+        raise doubt("it runs through consecutive numbers")
+    if 10 * matches(near) * len(numbers) > matches(numbers) * len(near) and _rise_in_turn(orders):
+        raise doubt("its numbers rise in turn, as those of orders do, and would match some units by chance")
+
+
+def _rise_in_turn(orders: pl.DataFrame) -> bool:
+    """Whether hardly any `id` is below that of an earlier `time`, or with one time, the rows are in order."""
+    ids = orders["id"]
+    if orders["time"].n_unique() == 1:
+        return ids.is_sorted() or ids.is_sorted(descending=True)
+    ends = orders.group_by("time").agg(low=pl.min("id"), high=pl.max("id")).sort("time")
+    return (ends["low"] < ends["high"].shift()).sum() * 20 < len(ends)
+
+
+def _is_vague(table: InputTable) -> bool:
+    return "unit" not in table.named and plain(table.header("unit")) in ("uid", "id")
 
 
 def _unit_flag(table: InputTable, header: str = "") -> str:

@@ -64,13 +64,14 @@ def without_double_counts(tables: Sequence[InputTable], rows: pl.DataFrame) -> p
     subtotal = pl.col("row").is_in(_subtotals(shared, varying, notes).implode())
     if len(shared := shared.filter(~subtotal).filter(several)):
         _check_different_units(shared, varying, notes)
-        notes.add(
-            "Some periods have several running totals for one arm, and these were summed. "
-            "That is right for segments, but wrong for snapshots taken at different times."
-            if options.cumulative
-            else "Summed the rows that share an arm and a period."
-            + f" They differ in {listed([name[1:] for name in varying])}." * bool(varying)
-        )
+        if options.cumulative and not (_varies(shared, "fields") or any(map(_SEGMENT.search, varying))):
+            raise InvalidInput(
+                f"{notes.place(shared['row'][0])}: its arm and period have several running totals. If they "
+                "were taken at different times, name those with --column time=HEADER; if they are of "
+                "different units, give --sum"
+            )
+        differences = f" They differ in {listed([name[1:] for name in varying])}." * bool(varying)
+        notes.add(f"Summed the rows that share an arm and a period.{differences}")
     return notes.leave_out(rows, subtotal, "a row of totals")
 
 
