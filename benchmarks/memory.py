@@ -21,7 +21,7 @@ from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Events
 from orts_worker.messages.goals import Metric
 from orts_worker.messages.times import DAY, HOUR, SECOND
-from orts_worker.stream.clients.redis_client import open_redis
+from orts_worker.stream.clients.redis import open_redis
 from orts_worker.stream.deployment.store import Store
 from orts_worker.stream.settings import Settings
 from tests.servers import LocalRedis

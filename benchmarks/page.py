@@ -17,7 +17,7 @@ import uvloop
 from msgspec.structs import replace
 
 from orts_worker.connections.fields import Secret
-from orts_worker.stream.clients.redis_client import open_redis
+from orts_worker.stream.clients.redis import open_redis
 from orts_worker.stream.deployment.store import Store
 from orts_worker.stream.folding.published import Published
 from orts_worker.stream.http import listening, read_only_routes

@@ -16,7 +16,7 @@ from orts_worker.engine.log.records import IMPORTING, Action, Chunk, Command, Re
 from orts_worker.messages.errors import Failure, InvalidInput, LeftForNextWorker
 from orts_worker.messages.phrases import listed
 from orts_worker.stream.clients.kafka import Outgoing, Sender
-from orts_worker.stream.clients.redis_client import open_redis
+from orts_worker.stream.clients.redis import open_redis
 from orts_worker.stream.clients.topics import create_missing_topics, open_admin, partition_counts
 from orts_worker.stream.deployment.definitions import KnownDefinitions, open_definitions
 from orts_worker.stream.deployment.preconditions import check_shard_count, check_topics

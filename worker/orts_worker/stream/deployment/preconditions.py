@@ -7,7 +7,7 @@ from redis.exceptions import ResponseError
 
 from orts_worker.connections.errors import Broken
 from orts_worker.messages.errors import Failure
-from orts_worker.stream.clients.redis_client import server_info
+from orts_worker.stream.clients.redis import server_info
 from orts_worker.stream.deployment.definitions import Deployment
 from orts_worker.stream.settings import Settings
 

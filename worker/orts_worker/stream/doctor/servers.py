@@ -9,7 +9,7 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from orts_worker.stream.clients import topics
-from orts_worker.stream.clients.redis_client import open_redis, server_info
+from orts_worker.stream.clients.redis import open_redis, server_info
 from orts_worker.stream.deployment.preconditions import check_eviction
 from orts_worker.stream.settings import Settings
 from orts_worker.views.findings import Finding

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest
 from orts_worker.counting.parts import Stored
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.outputs import Allocation
-from orts_worker.stream.clients.redis_client import open_redis
+from orts_worker.stream.clients.redis import open_redis
 from orts_worker.stream.folding.published import Published
 from orts_worker.stream.page.journals import claimed_stores, past_of, read_journals, version_of
 from orts_worker.stream.settings import Settings

@@ -19,7 +19,7 @@ from orts_worker.client.newest import NewestAllocations
 from orts_worker.client.sticky import StickyArms
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.outputs import Allocation
-from orts_worker.stream.clients.redis_client import open_redis
+from orts_worker.stream.clients.redis import open_redis
 from orts_worker.stream.deployment.store import Store
 from orts_worker.stream.folding.published import Published
 from orts_worker.stream.http import listening, read_only_routes
