@@ -1,6 +1,5 @@
 """The command that counts events which the workers read too early, or in the wrong way."""
 
-import gc
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -16,9 +15,6 @@ from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
     from orts_worker.stream.deployment.control import Control
-
-# Decoding makes and drops millions of objects that hold no cycles.
-_GC_THRESHOLD = 200_000
 
 
 @with_settings
@@ -45,7 +41,6 @@ async def run_backfill(control: "Control", key: str, since: int) -> None:
     from orts_worker.views.findings import backfill_command
     from orts_worker.views.formats import commonest, moment, printable
 
-    gc.set_threshold(_GC_THRESHOLD)
     with progress_bar() as bar:
         task = bar.add_task("Reading the event topics", total=None)
         try:

@@ -1,5 +1,7 @@
 """The `orts-worker` command. Each command imports what it needs when it runs, so that --help is quick."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -54,6 +56,9 @@ def _overall(
 def main() -> None:
     # Once glibc has freed a block this large, it reuses smaller ones instead of mapping new pages for each.
     bytes(24 << 20)
+    # Imports and decoding make millions of objects that hold no cycles, and an exit need collect none.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # The matrices are small, so more threads would only spin. It must be said before numpy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A failure reaches the user as one line of ours, not as the libraries' attempts.

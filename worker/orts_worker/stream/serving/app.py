@@ -64,7 +64,9 @@ class Server(Collector):
         tasks = [asyncio.ensure_future(loop) for loop in loops]
         loading = asyncio.ensure_future(load_from_redis(settings, self._published))
         async with listening(settings, self._routes()):
+            # Small and frequent collections hold up no answer for long.
             gc.freeze()
+            gc.set_threshold(700)
             log.info("serving on %s, with exposures to %s", settings.http, self._topic)
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         loading.cancel()
