@@ -20,7 +20,6 @@ from orts_worker.offline.inference import Overrides, infer_experiments, select_e
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.fields import apply_demand
 from orts_worker.offline.reading.files import read_files
-from orts_worker.offline.reading.formatted import read_formatted
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.recording import Recording, read_ahead
 from orts_worker.offline.uncounted import note_distrusted, note_uncounted
@@ -61,8 +60,13 @@ def replay_files(
 ) -> Replayed:
     options = _for_reading(options, declared or {}, overrides)
     reading = progress.add_task("Reading", total=None)
-    recording = _read(paths, options, notes)
+    recording = read_files(paths, options, notes)
     progress.remove_task(reading)
+    if not recording.arms():
+        lack = "hold no exposures" if len(recording) else "are empty, or have no rows that can be used"
+        hint = "try --column arm=HEADER, or --format for a vendor's events"
+        hint = f"see that they are in the format {options.format}" if options.format else hint
+        raise InvalidInput(f"the files {lack}; if they should, {hint}")
     if overrides.window and recording.dating == "none" and len(recording.exposures):
         raise InvalidInput("--window needs times in every file; name them with --column time=HEADER")
     definitions = (
@@ -74,6 +78,7 @@ def replay_files(
     if not options.format:
         apply_demand(recording, Demand.of(definitions))
     runner = Runner(definitions, now=recording.start)
+    # Once it knows that nothing earlier will come, the engine drops repeated exposures at once.
     runner.advance(recording.start)
     _feed(runner, recording, notes, progress)
     runner.advance(recording.end)
@@ -103,19 +108,6 @@ def _for_reading(
         goal=overrides.goal,
         by_value=overrides.reward == "value",
     )
-
-
-def _read(paths: Sequence[Path], options: ReadOptions, notes: ReadingNotes) -> Recording:
-    if options.format:
-        recording = read_formatted(paths, options, notes)
-        hint = f"see that they are in the format {options.format}"
-    else:
-        recording = read_files(paths, options, notes)
-        hint = "try --column arm=HEADER, or --format for a vendor's events"
-    if not recording.arms():
-        lack = "hold no exposures" if len(recording) else "are empty, or have no rows that can be used"
-        raise InvalidInput(f"the files {lack}; if they should, {hint}")
-    return recording
 
 
 def _feed(runner: Runner, recording: Recording, notes: ReadingNotes, progress: Progress) -> None:

@@ -169,9 +169,7 @@ def _exposures(recording: Recording) -> Iterator[tuple[int, bytes]]:
 
 
 def _links(recording: Recording) -> Iterator[tuple[int, bytes]]:
-    for unit, other, time in (
-        recording.links.sort("time", maintain_order=True).select("unit", "other", "time").iter_rows()
-    ):
+    for unit, other, time, _ in _rows(recording.links, "unit", "other", "time"):
         yield time, _encode(native.Link(unit, other, time))
 
 
@@ -180,19 +178,13 @@ def _conversions(recording: Recording) -> Iterator[tuple[int, bytes]]:
     for row, label, unit, time, value, known_as, fields in _rows(recording.conversions, *columns):
         goal, experiment = recording.conversion_labels[label]
         # With an id, a value counts once even if the file is sent again after a failure.
-        own_id = known_as or f"{row}:{time}"
-        yield (
-            time,
-            _encoded(native.Conversion(goal, unit, time, value or 0.0, own_id, experiment or UNSET), fields),
-        )
+        own_id, only = known_as or f"{row}:{time}", experiment or UNSET
+        yield time, _encoded(native.Conversion(goal, unit, time, value or 0.0, own_id, only), fields)
 
 
 def _rows(frame: pl.DataFrame, *columns: str) -> Iterator[tuple[Any, ...]]:
-    return (
-        frame.sort("time", maintain_order=True)
-        .select(*columns, "fields" if "fields" in frame else pl.lit(None))
-        .iter_rows()
-    )
+    fields = "fields" if "fields" in frame else pl.lit(None)
+    return frame.sort("time", maintain_order=True).select(*columns, fields).iter_rows()
 
 
 def _encoded(message: native.Message, fields: str | None) -> bytes:

@@ -14,8 +14,7 @@ from orts_worker.messages.events import hash_ids
 from orts_worker.messages.outputs import Allocation
 from orts_worker.messages.phrases import counted, listed
 from orts_worker.offline.notes import ReadingNotes
-from orts_worker.offline.reading.files import read_files
-from orts_worker.offline.reading.formatted import lines_of
+from orts_worker.offline.reading.files import lines_of, read_files
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.recording import Recording
 

@@ -7,11 +7,11 @@ import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.phrases import listed
+from orts_worker.offline.reading.cells import are_times
 from orts_worker.offline.reading.fields import field_columns
 from orts_worker.offline.reading.headers import RATE, goal_word, plain, recognise, same_word
 from orts_worker.offline.reading.plausibility import check_same_ids
 from orts_worker.offline.reading.table import FURTHER, InputTable, as_text
-from orts_worker.offline.reading.times import are_times
 
 _ROUNDED = re.compile(r"(?i)[(\[](in )?(k|m|'?000'?s?|1,?000s?|thousands|millions)[)\]]")
 

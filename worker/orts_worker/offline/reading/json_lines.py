@@ -13,9 +13,9 @@ import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.offline.notes import ReadingNotes
-from orts_worker.offline.reading.inputs import InputFile, explained
+from orts_worker.offline.reading.fields import prefixes, wanted_paths
 from orts_worker.offline.reading.options import ReadOptions
-from orts_worker.offline.reading.table import InputTable
+from orts_worker.offline.reading.table import InputFile, InputTable, explained
 
 _Value = TypeVar("_Value")
 _MESSAGE_TYPES = ("exposure", "conversion", "link", "counts")
@@ -51,12 +51,10 @@ def blocks(file: InputFile, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
 class JsonTable(InputTable):
     """A table whose headers are its lines' keys. Lines that hold a whole batch go to `batches` as it is read.
 
-    Native messages are read for their own keys and for the `wanted` ones alone, each under any of its names.
+    Native messages are read for their own keys and for those that an option or an experiment names.
     """
 
-    def __init__(
-        self, file: InputFile, options: ReadOptions, notes: ReadingNotes, wanted: Sequence[set[str]]
-    ) -> None:
+    def __init__(self, file: InputFile, options: ReadOptions, notes: ReadingNotes) -> None:
         self._first_row = number_lines(file, notes)
         self.batches: dict[int, dict[str, Any]] = {}
         if not (head := _objects(next(blocks(file, _SAMPLE_BYTES), b""))):
@@ -65,6 +63,8 @@ class JsonTable(InputTable):
             )
         self._head = _encode_lines(head)
         if any(("unit" in each and each.get("type") in _MESSAGE_TYPES) or _is_batch(each) for each in head):
+            wanted = [{column.header} for column in options.columns if column.header]
+            wanted += [{*prefixes(path), name or path} for path, name in wanted_paths(options).items()]
             # A large file need not be searched if its first lines have them all.
             found = list(dict.fromkeys(chain(_MESSAGE_KEYS, *head)))
             found = found if all(names.intersection(found) for names in wanted) else _all_keys(file)

@@ -7,12 +7,10 @@ import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.periods import ORIGIN
+from orts_worker.offline.reading.cells import NOTHING, quick_times, read_numbers, read_times
 from orts_worker.offline.reading.fields import as_objects, is_compared
 from orts_worker.offline.reading.headers import TOTAL, goal_word, plain, recognise
-from orts_worker.offline.reading.inputs import explained
-from orts_worker.offline.reading.numbers import NOTHING, read_numbers
-from orts_worker.offline.reading.table import FIELD, FURTHER, OVERFLOW, InputTable, Names
-from orts_worker.offline.reading.times import quick_times, read_times
+from orts_worker.offline.reading.table import FIELD, FURTHER, OVERFLOW, InputTable, Names, explained
 from orts_worker.offline.recording import read_ahead
 
 _MOST_LABELS = 200_000

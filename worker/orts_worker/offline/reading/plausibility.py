@@ -11,8 +11,8 @@ import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.phrases import listed
+from orts_worker.offline.reading.cells import read_numbers
 from orts_worker.offline.reading.headers import RATE, goal_word, plain, recognise
-from orts_worker.offline.reading.numbers import read_numbers
 from orts_worker.offline.reading.table import InputTable, as_text
 
 # Headers that people put over a count and over a rate alike, unless that of the exposures is alike.
@@ -98,7 +98,7 @@ def _odds_of_percentages(periods: pl.DataFrame, rows: pl.DataFrame) -> float:
     over_time = min(by_group(each, _DRIFT, "experiment", "arm").sum() for each in (periods, usual))
     # Arms and segments differ alike in every period, so that counts only once.
     within = by_group(rows, _DIFFERENCE, "experiment", "goal", "time")
-    return float(over_time + within.sum() / len(within))
+    return float(over_time) + float(within.sum()) / len(within)
 
 
 def _witnesses(table: InputTable, rows: pl.DataFrame) -> dict[str, str]:
@@ -217,8 +217,8 @@ def check_buyers(table: InputTable, exposed: pl.Series) -> None:
         return
     # Only numbers can be those of exposed units by chance.
     at = table.columns["unit"][0]
-    cells = as_text(table.whole([at])).select("row", id=pl.col(str(at)).cast(pl.Float64, strict=False))
-    orders = rows.select("row", "time").join(cells, on="row", maintain_order="left").drop_nulls()
+    ids = as_text(table.whole([at])).select("row", id=pl.col(str(at)).cast(pl.Float64, strict=False))
+    orders = rows.select("row", "time").join(ids, on="row", maintain_order="left").drop_nulls()
     orders = orders.cast({"id": pl.Int64}, strict=False).drop_nulls().unique("id", maintain_order=True)
     if not len(numbers := orders["id"].head(1_000)):
         return

@@ -1,11 +1,17 @@
-"""The table that every step of reading works on."""
+"""A file, and the table in it that every step of reading works on."""
 
+import csv
+import gzip
+import io
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from shlex import quote
-from typing import Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple, cast
 
 import polars as pl
 
@@ -13,7 +19,6 @@ from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.periods import Dating
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.headers import candidates, named_positions
-from orts_worker.offline.reading.inputs import InputFile, explained
 from orts_worker.offline.reading.options import NamedColumn, ReadOptions
 
 # Conversions beside counts of exposures are called orders, since they are counted and not joined.
@@ -23,8 +28,56 @@ OVERFLOW = "overflow"
 # These begin the role of a further goal's outcome, as in "goal:refund", and that of a column which `where`
 # or `segments` names, as in "field:context.device".
 FURTHER, FIELD = "goal:", "field:"
+_KINDS = {
+    **dict.fromkeys((".csv", ".tsv", ".txt"), "csv"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".xlsx": "xlsx",
+}
 _CHUNK_ROWS = 250_000
 _SAMPLE_ROWS = 2_000
+
+
+@dataclass
+class InputFile:
+    """One file to read, on disk or in memory. Its text is UTF-8."""
+
+    path: Path
+    content: Path | bytes
+    # Columns that only the folders' names hold, as in variant=green/part-0.parquet.
+    partitions: dict[str, str] = field(default_factory=dict)
+    # The folder of the table that it is a part of.
+    part_of: Path | None = None
+
+    def __post_init__(self) -> None:
+        self.gzipped = self.path.suffix.lower() == ".gz"
+        name = Path(self.path.stem) if self.gzipped else self.path
+        # The stem is what the file is called as an arm, a goal or an experiment.
+        self.stem, self.kind = name.stem, _KINDS.get(name.suffix.lower())
+
+    def open(self) -> IO[bytes]:
+        raw = self.content if isinstance(self.content, Path) else io.BytesIO(self.content)
+        return cast(
+            IO[bytes], gzip.open(raw) if self.gzipped else raw.open("rb") if isinstance(raw, Path) else raw
+        )
+
+    def read(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
+
+
+@contextmanager
+def explained(name: object, encoding: str = "UTF-8") -> Iterator[None]:
+    """Turn the libraries' errors into one that names the file."""
+    try:
+        yield
+    except (pl.exceptions.PolarsError, OSError, EOFError, zlib.error, csv.Error, UnicodeError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        if isinstance(error, UnicodeError) or "utf-8" in cause:
+            cause = (
+                f"it is not {encoding} text; name its encoding, as in --encoding cp1252 or --encoding utf-16"
+            )
+        raise InvalidInput(f"cannot read {name}: {cause}") from error
 
 
 class Names(NamedTuple):

@@ -9,9 +9,9 @@ import polars as pl
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.phrases import listed
 from orts_worker.offline.notes import ReadingNotes
+from orts_worker.offline.reading.cells import are_times
 from orts_worker.offline.reading.headers import TOTAL, goal_word
 from orts_worker.offline.reading.table import FIELD, InputTable, as_text
-from orts_worker.offline.reading.times import are_times
 
 PERIOD = ("experiment", "arm", "goal", "time")
 # Headers of what parts the units, so that the rows which differ in it add up.

@@ -1,9 +1,12 @@
-"""Opens CSV, xlsx and Parquet as tables, and finds the header below any title rows."""
+"""Finds the files behind the paths that a user gave, and opens each as tables of untyped cells."""
 
 import csv
 import io
 import re
 from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote
+from zipfile import BadZipFile, ZipFile
 
 import polars as pl
 
@@ -11,15 +14,91 @@ from orts_worker.messages.errors import InvalidInput, MissingExtra
 from orts_worker.messages.phrases import listed
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.headers import candidates, recognise
-from orts_worker.offline.reading.inputs import InputFile, explained
+from orts_worker.offline.reading.json_lines import JsonTable
 from orts_worker.offline.reading.options import ReadOptions
-from orts_worker.offline.reading.table import OVERFLOW, InputTable
+from orts_worker.offline.reading.table import OVERFLOW, InputFile, InputTable, explained
 
+# As Spark, Hive, DuckDB, BigQuery and pyarrow name the parts of one table.
+_PART = re.compile(r"(part|data)[-_.]?[0-9].*|[0-9][0-9_]*|[0-9a-f-]{32,}.*")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _HEAD_CHARACTERS = 1 << 20
 _TITLE_ROWS = 50
 
 
-def open_parquet(parts: Sequence[InputFile], options: ReadOptions, notes: ReadingNotes) -> InputTable:
+def open_tables(paths: Sequence[Path], options: ReadOptions, notes: ReadingNotes) -> list[InputTable]:
+    groups: dict[object, list[InputFile]] = {}
+    for file in find_files(paths, options.encoding, notes):
+        groups.setdefault((file.kind == "parquet" and file.part_of) or file.path, []).append(file)
+    tables: list[InputTable] = []
+    for file, *more in groups.values():
+        with explained(file.path):
+            if file.kind == "xlsx":
+                tables += _open_workbook(file, options, notes)
+            elif file.kind == "json":
+                tables.append(JsonTable(file, options, notes))
+            elif file.kind == "csv":
+                tables.append(_open_delimited(file, options, notes))
+            else:
+                tables.append(_open_parquet([file, *more], options, notes))
+    return tables
+
+
+def find_files(paths: Sequence[Path], encoding: str | None, notes: ReadingNotes) -> list[InputFile]:
+    files = []
+    for path in paths:
+        if not path.is_dir() and not path.is_file():
+            raise InvalidInput(f"{path} is not a file" if path.exists() else f"there is no file {path}")
+        if path.is_dir() or path.suffix.lower() == ".zip":
+            files += _members(path, notes)
+        elif (file := InputFile(path, path)).kind:
+            files.append(file)
+        else:
+            raise InvalidInput(
+                f"{path}: the name must end in .csv, .tsv, .jsonl, .json, .parquet, .xlsx or .zip"
+            )
+    if len({file.path.resolve() for file in files}) < len(files):
+        raise InvalidInput("a file is given twice, which would count its rows twice")
+    for file in files:
+        if encoding and file.kind in ("csv", "json"):
+            with explained(file.path, encoding):
+                file.content, file.gzipped = file.read().decode(encoding).encode(), False
+    return files
+
+
+def _members(container: Path, notes: ReadingNotes) -> list[InputFile]:
+    contents: dict[Path, Path | bytes]
+    if (container / "_delta_log").exists():
+        raise InvalidInput(f"{container} is a Delta table, which keeps deleted rows too; export it first")
+    if container.is_dir():
+        contents = {path.relative_to(container): path for path in container.rglob("*") if path.is_file()}
+    else:
+        try:
+            with explained(container), ZipFile(container) as archive:
+                members = [each for each in archive.infolist() if not each.is_dir()]
+                contents = {Path(each.filename.lstrip("/")): archive.read(each) for each in members}
+        except (BadZipFile, RuntimeError) as error:
+            raise InvalidInput(f"cannot read {container}: {error}") from error
+    files = []
+    for inner in sorted(contents):
+        # Markers, checksums and the lock files of open workbooks.
+        if any(part.startswith((".", "_", "~$")) and "=" not in part for part in inner.parts):
+            continue
+        file = InputFile(container / inner, contents[inner])
+        if not file.kind or file.stem.lower() in ("readme", "license", "licence"):
+            notes.add(f"Left out {file.path}: it is not a kind of file that can be read.")
+            continue
+        pairs = [part.split("=", 1) for part in inner.parent.parts if "=" in part]
+        file.partitions = {key: "" if value == _HIVE_NULL else unquote(value) for key, value in pairs}
+        if pairs or _PART.fullmatch(file.stem):
+            file.part_of = container.joinpath(*(part for part in inner.parent.parts if "=" not in part))
+            file.stem = file.part_of.resolve().stem
+        files.append(file)
+    if not files:
+        raise InvalidInput(f"{container} holds no CSV, JSON, Parquet or xlsx file")
+    return files
+
+
+def _open_parquet(parts: Sequence[InputFile], options: ReadOptions, notes: ReadingNotes) -> InputTable:
     """The parts of one table, each of which may lack some columns."""
     frames = []
     for part in parts:
@@ -36,7 +115,7 @@ def open_parquet(parts: Sequence[InputFile], options: ReadOptions, notes: Readin
     return InputTable(parts[0], options, notes, headers, cells)
 
 
-def open_workbook(file: InputFile, options: ReadOptions, notes: ReadingNotes) -> list[InputTable]:
+def _open_workbook(file: InputFile, options: ReadOptions, notes: ReadingNotes) -> list[InputTable]:
     """Every sheet that has rows, or those that the user chose."""
     try:
         from fastexcel import FastExcelError
@@ -70,7 +149,7 @@ def open_workbook(file: InputFile, options: ReadOptions, notes: ReadingNotes) ->
     return tables
 
 
-def open_delimited(file: InputFile, options: ReadOptions, notes: ReadingNotes) -> InputTable:
+def _open_delimited(file: InputFile, options: ReadOptions, notes: ReadingNotes) -> InputTable:
     with io.TextIOWrapper(file.open(), "utf-8-sig", newline="") as text:
         head = text.read(_HEAD_CHARACTERS)
     if not head.strip():
