@@ -71,13 +71,15 @@ class Tallies:
     def totals(self, since: Mapping[int, int]) -> defaultdict[int, dict[int, list[int]]]:
         """For some experiments, each arm's exposures and conversions in the batches from a time on."""
         starts = [self.starts(owner, time) for owner, time in since.items()]
+        totals: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)
+        if not any(starts):
+            return totals
         owners = np.repeat(np.array(list(since), np.int64), list(map(len, starts)))
         rows = self._runs.lookup(np.sort(fingerprint(owners, np.fromiter(chain(*starts), np.int64))))
         what = rows["what"].astype(np.int64)
         # The goal's metric is number 0, so its figures are all that is left below the cell.
         rows = rows.replace(what=what & ~(0xFFF << _CELL_SHIFT), unit=fingerprint(rows["owner"]))
         rows = _summed(rows.where(what & ((1 << _CELL_SHIFT) - 1) <= _CONVERSIONS))
-        totals: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)
         for owner, key, amount in zip(*(rows[n].tolist() for n in ("owner", "what", "amount")), strict=True):
             totals[owner].setdefault(key >> _ARM_SHIFT, [0, 0])[key & 0xFF] += amount
         return totals

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from orts_worker.counting.batch_tallies import BatchTallies
 from orts_worker.counting.parts import Parts, Stored, under, within
+from orts_worker.counting.schedule import NEVER
 from orts_worker.deciding import automatic
 from orts_worker.deciding.actions import SteeringAction
 from orts_worker.deciding.batch import Batch
@@ -29,7 +30,6 @@ from orts_worker.messages.times import parse_duration, to_datetime
 
 _HISTORY_KEPT = 50
 _LEAST_TIMELINE = 256
-_NEVER = 1 << 62
 
 
 class Decider:
@@ -57,8 +57,8 @@ class Decider:
     @property
     def next_transition(self) -> int:
         """When the status changes of itself."""
-        later = [time for time in self.definition.enrolment_us if time > self.state.decided_at]
-        return min(later, default=_NEVER)
+        (starts, ends), decided_at = self.definition.enrolment_us, self.state.decided_at
+        return starts if starts > decided_at else ends if ends > decided_at else NEVER
 
     def parts(self) -> Parts:
         # Checkpoints are far more frequent than anything that changes these.

@@ -106,9 +106,11 @@ class Counted:
         }
         found: dict[Cell, dict[str, list[ArmCounts]]] = {}
         for when, arms in (*rows, ({}, rest)):
-            for arm, own in _exposed(arms).items():
+            if exposed := _exposed(arms):
                 number = self.cells.number([when.get(name, MISSING_VALUE) for name in attributes])
-                found.setdefault(self.cells.known[number], {}).setdefault(arm, []).append(own)
+                cell = found.setdefault(self.cells.known[number], {})
+                for arm, own in exposed.items():
+                    cell.setdefault(arm, []).append(own)
         return {cell: {arm: _summed(parts) for arm, parts in found[cell].items()} for cell in sorted(found)}
 
 
@@ -117,9 +119,12 @@ def _exposed(arms: dict[str, ArmCounts]) -> dict[str, ArmCounts]:
 
 
 def _summed(parts: Iterable[ArmCounts], less: Iterable[ArmCounts] = ()) -> ArmCounts:
-    signed = [(1, part) for part in parts] + [(-1, part) for part in less]
-    exposures, conversions, total, squares = (
-        max(0, sum(sign * (getattr(part, name) or 0) for sign, part in signed))
-        for name in ArmCounts.__struct_fields__
-    )
-    return ArmCounts(exposures, min(conversions, exposures), total, squares)
+    exposures, conversions, total, squares = 0, 0, 0.0, 0.0
+    for sign, some in ((1, parts), (-1, less)):
+        for part in some:
+            exposures += sign * part.exposures
+            conversions += sign * part.conversions
+            total += sign * (part.value_sum or 0.0)
+            squares += sign * (part.value_sum_squares or 0.0)
+    exposures = max(0, exposures)
+    return ArmCounts(exposures, min(max(0, conversions), exposures), max(0.0, total), max(0.0, squares))

@@ -64,7 +64,7 @@ async def start_producer(settings: Settings) -> AIOKafkaProducer:
         enable_idempotence=True,
         max_request_size=LARGEST_RECORD,
         max_batch_size=_BATCH_BYTES,
-        partitioner=_partition,
+        partitioner=partition_of,
     )
     try:
         async with asyncio.timeout(SEND_SECONDS):
@@ -75,7 +75,7 @@ async def start_producer(settings: Settings) -> AIOKafkaProducer:
     return producer
 
 
-def _partition(key: bytes | None, partitions: list[int], available: list[int]) -> int:
+def partition_of(key: bytes | None, partitions: list[int], available: list[int]) -> int:
     """Choose as Kafka's own producer does."""
     if key is None:
         return random.choice(available or partitions)

@@ -1,7 +1,5 @@
 """How often a shard checkpoints. The log can always be folded again, so most checkpoints can wait."""
 
-import time
-
 # What a checkpoint and its allocations cost the worker and Redis, roughly.
 _SECONDS_PER_EXPERIMENT, _SECONDS_PER_BYTE = 1e-3, 5e-9
 # Checkpoints get about a tenth of the time.
@@ -14,11 +12,11 @@ _LONGEST_REST_BEFORE_A_RESULT = 2.5
 class Cadence:
     """Says when one shard is due for a checkpoint that nobody is waiting for.
 
-    Each question takes the `load`, which is the sum of `cost` over all the worker's shards.
+    Times are in seconds. The `load` is the sum of `cost` over all the worker's shards.
     """
 
-    def __init__(self) -> None:
-        self._checkpointed_at = time.monotonic()
+    def __init__(self, now: float) -> None:
+        self._checkpointed_at = now
         self._written_bytes = 0
         self._owes_a_result = False
 
@@ -26,19 +24,19 @@ class Cadence:
         """About how many seconds the next checkpoint will take."""
         return unsaved_experiments * _SECONDS_PER_EXPERIMENT + self._written_bytes * _SECONDS_PER_BYTE
 
-    def is_due(self, load: float, *, with_a_result: bool) -> bool:
+    def is_due(self, now: float, load: float, *, with_a_result: bool) -> bool:
         """The best time is just after a result, since the next close is then furthest away."""
         rest = load * _REST_PER_SECOND_SPENT
         if with_a_result or self._owes_a_result:
             rest = min(rest, _LONGEST_REST_BEFORE_A_RESULT) * (1 if with_a_result else 2)
         else:
             rest = min(max(rest, _SHORTEST_REST_SECONDS), _LONGEST_REST_SECONDS)
-        return time.monotonic() >= self._checkpointed_at + rest
+        return now >= self._checkpointed_at + rest
 
     def put_off(self) -> None:
         """Note that a result has gone out with no checkpoint."""
         self._owes_a_result = True
 
-    def checkpointed(self, written_bytes: int) -> None:
-        self._checkpointed_at, self._written_bytes = time.monotonic(), written_bytes
+    def checkpointed(self, now: float, written_bytes: int) -> None:
+        self._checkpointed_at, self._written_bytes = now, written_bytes
         self._owes_a_result = False

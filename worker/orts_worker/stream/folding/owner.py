@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from orts_worker.engine.checkpoints import FOOTER
 from orts_worker.stream.clients.kafka import Sender
@@ -50,6 +50,15 @@ class Host:
     on_progress: Callable[["Owner"], None]
 
 
+class _Folded(NamedTuple):
+    """What one step of folding came to. `size` is in bytes of the log."""
+
+    size: int
+    snapshot: Snapshot
+    publication: Publication | None
+    checkpoint_is_due: bool
+
+
 class Owner(Service):
     """Loads, folds, publishes and checkpoints one shard, from its claim until this worker loses it.
 
@@ -69,7 +78,7 @@ class Owner(Service):
         self.confirmed = True
         # Whether it has published all that it has folded, and is busy only with the checkpoint.
         self.checkpointing = False
-        self._cadence = Cadence()
+        self._cadence = Cadence(time.monotonic())
         self._store = store
         self._host = host
         self._retrying = host.vitals.retrying
@@ -193,27 +202,9 @@ class Owner(Service):
         """Fold a slice of the queue, publish its results, and make a checkpoint if one is due."""
         host = self._host
         wanted, self._checkpoint_wanted = self._checkpoint_wanted, []
-        load = host.checkpoint_load()
-
-        def is_awaited(snapshot: Snapshot) -> bool:
-            # The first checkpoint also shows that the claim came to something.
-            first = self._never_checkpointed and snapshot.caught_up
-            return first or snapshot.has_replies or (snapshot.changed and bool(wanted))
-
-        def fold() -> tuple[int, Snapshot, bool, Publication | None]:
-            """In one step, so that the allocations do not wait for the other shards' folds."""
-            size, now = self._loaded.fold(self._queue), self._loaded.snapshot()
-            rested = now.changed and self._cadence.is_due(load, with_a_result=now.has_result)
-            due = rested or is_awaited(now)
-            return (
-                size,
-                now,
-                due,
-                self._loaded.take_publication(host.settings) if due or now.has_result else None,
-            )
-
-        folded_bytes, snapshot, checkpoint_is_due, publication = await self._step(fold)
-        self._queued_bytes -= folded_bytes
+        folded = await self._step(self._fold, bool(wanted), host.checkpoint_load())
+        snapshot, publication = folded.snapshot, folded.publication
+        self._queued_bytes -= folded.size
         # 1. Publish, if the fence holds. After a crash the same records give the same messages again.
         if publication and publication.messages:
             await self._retrying(
@@ -221,10 +212,10 @@ class Owner(Service):
             )
             await self._retrying("publish", partial(host.sender.send, publication.messages))
         # 2. Store the state, the offset and what cannot be published yet. They take effect together.
-        if publication and checkpoint_is_due:
+        if publication and folded.checkpoint_is_due:
             self.checkpointing = True
             host.on_progress(self)
-            if snapshot.has_result and not is_awaited(snapshot):
+            if snapshot.has_result and not (snapshot.has_replies or wanted):
                 await host.others_published(self)
             await self._checkpoint(publication)
             self.checkpointing = False
@@ -235,6 +226,18 @@ class Owner(Service):
         for done in wanted:
             done.set()
         host.on_progress(self)
+
+    def _fold(self, checkpoint_wanted: bool, load: float) -> _Folded:
+        """Take the results in the same step, so that they do not wait for the other shards' folds."""
+        size, snapshot = self._loaded.fold(self._queue), self._loaded.snapshot()
+        rested = self._cadence.is_due(time.monotonic(), load, with_a_result=snapshot.has_result)
+        # The first checkpoint also shows that the claim came to something.
+        first = self._never_checkpointed and snapshot.caught_up
+        due = first or snapshot.has_replies or (snapshot.changed and (rested or checkpoint_wanted))
+        publication = (
+            self._loaded.take_publication(self._host.settings) if due or snapshot.has_result else None
+        )
+        return _Folded(size, snapshot, publication, due)
 
     async def _checkpoint(self, publication: Publication) -> None:
         store, changes, size = self._store, self._loaded.changes(), 0
@@ -249,7 +252,7 @@ class Owner(Service):
         )
         self._never_checkpointed = False
         self._host.vitals.livelocks.pop(self.number, None)
-        self._cadence.checkpointed(size)
+        self._cadence.checkpointed(time.monotonic(), size)
 
     async def _step(self, work: Callable[..., _T], *arguments: object) -> _T:
         async with self._stepping:
