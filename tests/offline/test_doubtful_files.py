@@ -174,11 +174,11 @@ def test_no_other_blank_drops_counts_unasked(write, refusal, line):
 
 
 def test_a_window_is_applied_or_said_not_to_be(write, replay, refusal):
-    groups = write("groups.csv", "uid,group,since\n1,A,2025-05-01\n2,B,2025-05-09\n")
-    orders = write("orders.csv", "uid,date\n1,2025-05-09\n2,2025-05-09\n")
+    groups = write("groups.csv", "user_id,group,since\n1,A,2025-05-01\n2,B,2025-05-09\n")
+    orders = write("orders.csv", "user_id,date\n1,2025-05-09\n2,2025-05-09\n")
     assert "--column time=since" in refusal(groups, orders)
     assert replay(groups, orders, "--column", "time=since").counts == {"A": (1, 0), "B": (1, 1)}
-    result = replay(write("groups.csv", "uid,group\n1,A\n2,B\n"), orders)
+    result = replay(write("groups.csv", "user_id,group\n1,A\n2,B\n"), orders)
     assert result.counts == {"A": (1, 1), "B": (1, 1)}
     assert "no window applies" in result.told
     assert "24h" not in result.told

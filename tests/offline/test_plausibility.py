@@ -166,6 +166,12 @@ def test_a_uid_that_cannot_match_by_chance_is_the_buyers(write, replay, ids):
     assert replay(*names).counts == {"A": (2, 1), "B": (1, 1)}
 
 
+def test_a_few_numbered_orders_beside_a_few_numbered_units(write, replay):
+    few = write("seen.csv", "".join(seen("uid").splitlines(keepends=True)[:5]))
+    with pytest.raises(InvalidInput, match="rise in turn"):
+        replay(few, write("orders.csv", orders("uid", [1, 2, 3])))
+
+
 def test_buyers_of_whom_none_was_exposed_are_spelled_otherwise(write, replay):
     padded = write("orders.csv", orders("user_id", [f"{n:04}" for n in range(1, 60, 5)]))
     with pytest.raises(InvalidInput, match=r"no exposed unit.*0042 is not 42.*orders:unit=user_id"):

@@ -222,12 +222,12 @@ def check_buyers(table: InputTable, exposed: pl.Series) -> None:
     orders = orders.cast({"id": pl.Int64}, strict=False).drop_nulls().unique("id", maintain_order=True)
     if not len(numbers := orders["id"].head(1_000)):
         return
-    near = pl.concat([numbers + step for step in range(-10, 11)]).unique()
-    near = near.filter(~near.is_in(orders["id"].implode()))
     span = orders.select(pl.max("id") - pl.min("id")).item()
     if _MANY_IDS <= len(orders) > 0.8 * span and not 0.8 * exposed.n_unique() < len(orders):
         raise doubt("it runs through consecutive numbers")
-    if 10 * matches(near) * len(numbers) > matches(numbers) * len(near) and _rise_in_turn(orders):
+    # Where the numbers next to them match a tenth as often, it shows nothing that they match themselves.
+    nearby = (matches(numbers + step) + matches(numbers - step) for step in range(1, 6))
+    if _rise_in_turn(orders) and sum(nearby) >= matches(numbers):
         raise doubt("its numbers rise in turn, as those of orders do, and would match some units by chance")
 
 
