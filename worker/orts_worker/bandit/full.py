@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from orts_worker.bandit.fit import fit
+from orts_worker.bandit.fit import Binomial, fit
 from orts_worker.bandit.gaussian import Gaussian, invert
 from orts_worker.bandit.inputs import Array, BatchInput, WarmStart
 from orts_worker.bandit.laplace import DEFAULT_PRIOR, LaplacePolicy, Prior, log_odds_of
-from orts_worker.bandit.likelihoods import Binomial
 from orts_worker.bandit.policy import SkipReason, index_of
 
 

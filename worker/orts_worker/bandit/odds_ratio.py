@@ -1,9 +1,9 @@
 """Odds-Ratio Thompson Sampling (Kim and Kim, 2020, arXiv:2003.01905)."""
 
+from orts_worker.bandit.fit import Binomial, Likelihood
 from orts_worker.bandit.gaussian import Gaussian, balanced
 from orts_worker.bandit.inputs import Array, BatchInput, Decay, WarmStart
 from orts_worker.bandit.laplace import DEFAULT_PRIOR, ArmData, Prior, log_odds_of
-from orts_worker.bandit.likelihoods import Binomial, Likelihood
 from orts_worker.bandit.policy import SkipReason, index_of
 from orts_worker.bandit.ratio import RatioPolicy
 

@@ -10,11 +10,10 @@ import numpy as np
 
 from orts_worker.bandit.auto_decay import REGIMES, Bank, Evidence, bank_scales
 from orts_worker.bandit.best import best_of_correlated
-from orts_worker.bandit.fit import Fit, fit
+from orts_worker.bandit.fit import Fit, Likelihood, fit
 from orts_worker.bandit.gaussian import Gaussian, balanced, centring, filled, invert_about
 from orts_worker.bandit.inputs import Array, BatchInput, Decay
 from orts_worker.bandit.laplace import DEFAULT_PRIOR, ArmData, LaplacePolicy, Prior
-from orts_worker.bandit.likelihoods import Likelihood
 from orts_worker.bandit.packing import pack, pack_symmetric, unpack, unpack_symmetric
 from orts_worker.bandit.policy import SkipReason
 from orts_worker.bandit.shrinkage import scales_under

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from orts_worker.bandit.fit import Fit
+from orts_worker.bandit.fit import Fit, Likelihood, QuasiPoisson
 from orts_worker.bandit.inputs import Array, BatchInput, Decay, read_rewards
 from orts_worker.bandit.laplace import DEFAULT_PRIOR, ArmData, Prior
-from orts_worker.bandit.likelihoods import Likelihood, QuasiPoisson
 from orts_worker.bandit.packing import pack, unpack
 from orts_worker.bandit.policy import SkipReason
 from orts_worker.bandit.ratio import RatioPolicy
