@@ -3,6 +3,8 @@
 import json
 import random
 
+from orts_worker.counting import join
+from orts_worker.counting.terms import CountingRules
 from tests.plain import HOUR, T0, conversion, exposure, link, plain_join, untidy_stream
 
 ARMS = ["control", "green"]
@@ -37,3 +39,12 @@ def test_a_native_messages_amount_is_not_its_value(write, replay):
     declared = DECLARED.replace("window: 2h", "reward: value, where: {amount: '>50'}")
     result = replay(write("e.jsonl", events), "--experiments", write("e.yaml", declared))
     assert result.counts == {"control": (1, 0), "green": (1, 1)}
+
+
+def test_closing_many_experiments_does_not_lay_out_all_their_rules_for_each(write, replay, monkeypatch):
+    built = []
+    monkeypatch.setattr(join, "CountingRules", lambda *given: built.append(1) or CountingRules(*given))
+    events = [exposure(f"e{number}", arm, arm, T0) for number in range(40) for arm in ARMS]
+    result = replay(write("e.jsonl", [*events, conversion("buy", "green", T0 + 1)]))
+    assert [each["arms"]["green"]["conversions"] for each in result.allocations.values()] == [1] * 40
+    assert 0 < len(built) < 5

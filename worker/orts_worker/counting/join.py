@@ -216,6 +216,9 @@ class Join:
 
     def contributions(self, units: Column, sign: int, only: Enrolment | None = None) -> Table:
         """What the rows of these sorted units add to the tallies, as changes. The counters take it."""
+        if not len(units):
+            # Building the terms takes as long as there are experiments, and all may be closing in turn.
+            return NO_ROWS
         terms, changes = self.terms, NO_ROWS
         wanted = terms.live if only is None else np.arange(len(terms.live)) == only.number
         for start in range(0, len(units), runs.LARGEST_RUN):
