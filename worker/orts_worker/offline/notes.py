@@ -40,7 +40,7 @@ class ReadingNotes:
 
     def leave_out(self, frame: pl.DataFrame, where: pl.Expr, cause: str) -> pl.DataFrame:
         """The frame without those rows, which are put on record."""
-        chosen = frame.select(where.fill_null(False)).to_series()
+        chosen = frame.lazy().select(where.fill_null(False)).collect().to_series()
         if not chosen.any():
             return frame
         self.record(frame["row"].filter(chosen).to_list(), cause)

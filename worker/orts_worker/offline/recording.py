@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import polars as pl
@@ -55,12 +55,8 @@ class Recording:
         return not len(self.conversions) and not self.counts
 
     def _ends(self) -> list[int]:
-        times = [
-            frame.select(end("time")).item()
-            for frame in self.frames
-            if len(frame)
-            for end in (pl.min, pl.max)
-        ]
+        columns = [frame["time"] for frame in self.frames if len(frame)]
+        times = [cast(int, end) for column in columns for end in (column.min(), column.max())]
         return times + [batch.time for batch in self.counts[:1] + self.counts[-1:]]
 
     def place_at(self, time: int) -> None:
@@ -131,7 +127,7 @@ class RecordingBuilder:
 
 
 def _append(frames: list[pl.DataFrame], rows: pl.DataFrame, *optional: str) -> None:
-    frames.append(rows.select(name for name in (*frames[0].columns, *optional) if name in rows))
+    frames.append(pl.DataFrame([rows[name] for name in (*frames[0].columns, *optional) if name in rows]))
 
 
 _Part = TypeVar("_Part")

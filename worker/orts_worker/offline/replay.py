@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 from rich.progress import Progress
 
+from orts_worker.counting.table import narrowest
 from orts_worker.engine.runner import Runner
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.demand import Demand
@@ -25,8 +26,10 @@ from orts_worker.offline.recording import Recording, read_ahead
 from orts_worker.offline.uncounted import note_distrusted, note_uncounted
 from orts_worker.views.subject import Past, Subject
 
-# The engine counts fastest in parts of about this size, whose columns stay in the processor's cache.
+# A part has from half this many rows up. Smaller ones repeat more work for each batch, and larger ones
+# outgrow the processor's cache.
 _PART_ROWS = 1 << 18
+_BLOCK_ROWS = 1 << 17
 _MOST_PART_BITS = 9
 _PART_BATCHES = 250
 
@@ -147,15 +150,17 @@ def _by_unit(frame: pl.DataFrame, kind: np.dtype[np.void], first_row: int, bits:
     Sorting a block at a time stays in the cache, and takes a third as long as sorting all at once.
     """
     blocks = []
-    for block in frame.drop("row", "fields", strict=False).iter_slices(_PART_ROWS):
-        columns = {column.name: column.fill_null(0).to_numpy() for column in block}
+    names = [name for name in frame.columns if name not in ("row", "fields")]
+    for block in frame.iter_slices(_BLOCK_ROWS):
+        columns = {name: block[name].fill_null(0).to_numpy() for name in names}
         units = columns["unit"]
         if "account" in columns:
             # A signed-in event is filed under its account.
             units = np.where(columns["account"], columns["account"], units)
         ranges = (units >> np.uint64(64 - bits)).astype(np.min_scalar_type(1 << bits))
         order = ranges.argsort(kind="stable")
-        columns = {name: column.take(order) for name, column in columns.items()} | {"row": order + first_row}
+        columns = {name: column.take(order) for name, column in columns.items()}
+        columns["row"] = narrowest(order + first_row)
         blocks.append((columns, ranges.take(order).searchsorted(np.arange((1 << bits) + 1)).tolist()))
         first_row += len(block)
     for part in range(1 << bits):

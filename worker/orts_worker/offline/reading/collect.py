@@ -144,7 +144,7 @@ class _RowCollector:
             return
         if "conversion" in kinds and "exposure" in kinds:
             plausibility.check_log_units(table)
-        self._add_exposures(table.only(exposed))
+        self._add_exposures(table.only(exposed, without=("value", "id", "other")))
         self.add_conversions(table.only(converted))
         if "link" in kinds:
             links = table.only(linked)

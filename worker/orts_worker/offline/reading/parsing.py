@@ -65,30 +65,41 @@ def _parse_chunk(table: InputTable, chunk: pl.DataFrame, labels: dict[int, int])
     if "date" in cells:
         cells = cells.with_columns(time=_date_with_time()).drop("date")
     # A line of spaces has one cell. Looking into the cells is slow, so first see if there is any need.
-    if table.padded and sum(not column.has_nulls() for column in cells.drop("row")) < 2:
+    if table.padded and sum(not cells[role].has_nulls() for role in cells.columns[1:]) < 2:
         cells = cells.filter(pl.any_horizontal(pl.exclude("row").cast(pl.String).str.contains(r"\S")))
     # A spreadsheet saves a long id as 1.23457E+18, and then many units look like one.
     rounded = r"^\s*[0-9]([.,][0-9]+)?E\+[0-9]{2}\s*$"
     if "unit" in cells and cells["unit"].head(1000).str.contains(rounded).any():
         cause = "a spreadsheet has rounded the unit's id (export the column as text)"
         cells = table.notes.readable(cells, cells["unit"].str.contains(rounded), cause, cells["unit"])
+    return _typed(table, cells, labels)
 
-    named = [role for role in Names._fields if role in cells]
+
+def _typed(table: InputTable, cells: pl.DataFrame, labels: dict[int, int]) -> pl.DataFrame:
+    """One query does the work, so that the text is read once and never copied."""
+    named, ids, times = (list(filter(cells.__contains__, roles)) for roles in (Names._fields, _IDS, _TIMES))
     hashes = (pl.col(role).hash(seed) * (2 * seed + 1) for seed, role in enumerate(named))
-    typed = {"label": pl.sum_horizontal(pl.lit(0, pl.UInt64), *hashes)}
-    for role in filter(table.has, _IDS):
-        typed[role] = pl.when(pl.col(role) != "").then(table.options.as_ids(pl.col(role)))
-    for role in filter(table.has, _TIMES):
-        typed |= {role: quick_times(cells[role]), f"{role}_text": pl.col(role)}
-    trimmed = [pl.col(role).str.strip_chars() for role in _IDS if table.has(role) and table.padded]
-    cells = cells.lazy().with_columns(trimmed).with_columns(**typed).collect()
-    for role in filter(table.has, _TIMES):
-        text = pl.when(pl.col(role).is_null()).then(f"{role}_text").cast(pl.String).alias(f"{role}_text")
-        unread = cells[role].count() < cells[f"{role}_text"].count()
-        cells = cells.with_columns(text) if unread else cells.drop(f"{role}_text")
-    if not labels.keys() >= set(cells["label"].unique()):
-        _learn_names(table, cells.select("label", *named).unique("label", maintain_order=True), labels)
-    return cells.drop(named).with_columns(pl.col("label").replace_strict(labels, return_dtype=pl.UInt32))
+    hashed = pl.sum_horizontal(pl.lit(0, pl.UInt64), *hashes)
+    rows = (
+        cells.lazy()
+        .with_columns(pl.col(role).str.strip_chars() for role in ids if table.padded)
+        .with_columns(
+            label=hashed.replace_strict(labels, default=None, return_dtype=pl.UInt32),
+            **{role: pl.when(pl.col(role) != "").then(table.options.as_ids(pl.col(role))) for role in ids},
+            **{role: quick_times(cells[role]) for role in times},
+        )
+        .drop(named)
+        .collect()
+    )
+    if rows["label"].has_nulls():
+        names = cells.lazy().with_columns(label=hashed).select("label", *named).collect()
+        _learn_names(table, names.unique("label", maintain_order=True), labels)
+        rows = rows.with_columns(names["label"].replace_strict(labels, return_dtype=pl.UInt32))
+    for role in (role for role in times if rows[role].count() < cells[role].count()):
+        unread = pl.when(pl.col(role).is_null()).then(cells[role].cast(pl.String))
+        rows = rows.with_columns(unread.alias(f"{role}_text"))
+    # polars copies a whole table whose columns are in different pieces.
+    return rows.rechunk()
 
 
 def _cell(table: InputTable, chunk: pl.DataFrame, role: str) -> pl.Expr:

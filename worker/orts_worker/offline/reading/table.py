@@ -188,9 +188,9 @@ class InputTable:
     def assign(self, **columns: Any) -> None:
         self.rows = self.rows.with_columns(**columns)
 
-    def only(self, where: pl.Expr) -> "InputTable":
+    def only(self, where: pl.Expr, without: Sequence[str] = ()) -> "InputTable":
         part = copy(self)
-        part.rows = self.rows.lazy().filter(where).collect()
+        part.rows = self.rows.lazy().drop(without, strict=False).filter(where).collect()
         return part
 
     def leave_out(self, where: pl.Expr | list[bool], cause: str) -> None:
