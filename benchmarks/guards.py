@@ -1,6 +1,6 @@
 """How often a guard fires wrongly, how soon it finds harm, and what metrics cost: python -m benchmarks.guards
 
-Name sections to run only those: false, harm, steered, cost, engine. All take about five CPU-minutes.
+Name sections to run only those: false, harm, steered, slumps, cost, engine. All take about 20 CPU-minutes.
 """
 
 import sys
@@ -11,22 +11,16 @@ from statistics import median
 
 import numpy as np
 
-from orts_worker.bandit.tally import Tally
-from orts_worker.counting.batch_tallies import BatchTallies
+from benchmarks.guarded_shop import ARMS, MARGIN, SEED, Shop, Story, batch, slumps, steered
 from orts_worker.counting.parts import dump
-from orts_worker.deciding.batch import Batch
-from orts_worker.deciding.decider import Decider
 from orts_worker.deciding.guard import Guard, Hypothesis
 from orts_worker.engine.runner import Runner
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import CONVERSION, EXPOSURE, Events
-from orts_worker.messages.goals import GOAL, Metric
+from orts_worker.messages.goals import Metric
 from orts_worker.messages.times import HOUR
 
-ARMS = ("control", "leader", "other")
 LOOKS = 200
-MARGIN = 0.1
-SEED = 2027
 START = 500_000 * HOUR
 # Each metric's guard.
 CASES = {
@@ -119,12 +113,6 @@ WORLDS = {
 }
 
 
-def batch(hour: int, rows: np.ndarray) -> Batch:
-    return Batch(
-        hour * HOUR, {arm: Tally(*row) for arm, row in zip(ARMS, rows.tolist(), strict=True) if row[0]}
-    )
-
-
 def false_alarms(runs: int = 400) -> Iterator[str]:
     yield f"Runs of {LOOKS} looks in which a guard fired, of {runs}, with every arm at the margin"
     for name, world in WORLDS.items():
@@ -158,61 +146,13 @@ def harm(runs: int = 200) -> Iterator[str]:
         yield f"  reference at {share:.0%}: " + ", ".join(f"{each:g}" for each in hours)
 
 
-class Shop:
-    """A decider with default settings, whose shares are served. Batches are whole while still open."""
-
-    def __init__(self, metrics: dict[str, Metric], rng: np.random.Generator) -> None:
-        self.decider = Decider("shop", Definition(arms=ARMS, goal="order", metrics=metrics), {}, steers=True)
-        self.decider.decide(0, 0)
-        self._rng = rng
-        self._open: list[list[BatchTallies]] = []
-
-    def count(self, hour: int, leader_rate: float) -> None:
-        rng = self._rng
-        units = rng.multinomial(10_000, list(self.decider.state.shares.values()))
-        rates = dict.fromkeys(self.decider.definition.metrics, (0.01, leader_rate, 0.01))
-        rates[GOAL] = 0.04, 0.048, 0.04
-        tallied = {
-            name: batch(hour, np.column_stack([units, rng.binomial(units, p)])) for name, p in rates.items()
-        }
-        ends = (hour + 1) * HOUR
-        self._open.append(
-            [BatchTallies(start=b.start, end=ends, arms=b.arms, metric=n) for n, b in tallied.items()]
-        )
-
-    def decide(self, hour: int) -> None:
-        now = (hour + 1) * HOUR
-        if len(self._open) > 25:
-            self.decider.learn(self._open.pop(0), now)
-        self.decider.preview([tallies for period in self._open for tallies in period], now)
-        self.decider.decide(hour + 1, now)
-
-
-def refunds(guard: float | None = MARGIN) -> Metric:
-    return Metric(goal="refund", better="lower", guard=guard)
-
-
-def steered(runs: int = 60) -> Iterator[str]:
-    yield f"The same while the worker steers with its defaults, over {runs} runs; the leader sells 20% more"
-    for harm_from in 0, 100:
-        rng, hours = np.random.default_rng(SEED), []
-        for _ in range(runs):
-            shop, hour = Shop({"refunds": refunds()}, rng), 0
-            while not shop.decider.state.steering.breached and hour < 400:
-                shop.count(hour, 0.015 if hour >= harm_from else 0.01)
-                shop.decide(hour)
-                hour += 1
-            hours.append(hour - harm_from)
-        yield f"  harmful from hour {harm_from}: {median(hours):g}"
-
-
 def cost(hours: int = 600) -> Iterator[str]:
     yield f"CPU time of a period's decision, message and checkpoint, and bytes stored after {hours} periods"
     for name, guards in CASES.items():
-        shop = Shop({f"m{n}": refunds(guard) for n, guard in enumerate(guards)}, np.random.default_rng(SEED))
+        shop = Shop(Story(), np.random.default_rng(SEED), guards)
         spent = 0.0
         for hour in range(hours):
-            shop.count(hour, 0.01)
+            shop.count(hour)
             began = time.process_time()
             shop.decide(hour)
             shop.decider.allocation()
@@ -264,7 +204,14 @@ def hour_of_events(rng: np.random.Generator, hour: int, traffic: int, goals: lis
 
 
 def main() -> None:
-    sections = {"false": false_alarms, "harm": harm, "steered": steered, "cost": cost, "engine": whole_engine}
+    sections = {
+        "false": false_alarms,
+        "harm": harm,
+        "steered": steered,
+        "slumps": slumps,
+        "cost": cost,
+        "engine": whole_engine,
+    }
     for name in sys.argv[1:] or sections:
         for line in sections[name]():
             print(line, flush=True)

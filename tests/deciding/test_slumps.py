@@ -134,6 +134,14 @@ def test_a_held_arm_is_disabled_once_it_is_worse_per_conversion_too_and_can_be_e
     assert shop.disabled == shop.figures.breached == []
 
 
+def test_a_fall_too_slight_to_prove_still_earns_an_arm_its_margin():
+    for seed in range(4):
+        shop = Shop(seed, arms=("A", "B"))
+        shop.trade(4, {}, {"B": 1.09})
+        shop.trade(60, {"A": 0.91}, {"B": 1.09})
+        assert shop.disabled == []
+
+
 def test_an_arm_that_sells_a_little_more_gets_no_margin_on_top_of_that():
     shop = Shop()
     shop.trade(60, {"B": 1.2}, {"B": 1.09})

@@ -24,7 +24,8 @@ from orts_worker.deciding.guard import (
     step_of,
 )
 
-# To disable an arm is to give up its extra conversions. From this gap on, it gets the margin on top of them.
+# A gap that is new, or this wide, may be a broken reference's, so the arm gets its margin on top of it. A
+# narrower one that was always there is an ordinary win, and only excuses as much of the metric again.
 _WIDE_GAP = 1.3
 # The two ratios that an arm is tested against: the margin with what a slump excuses, and with the whole gap.
 _TOLERATED, _EXPLAINED = "tolerated", "explained"
@@ -74,9 +75,9 @@ class Review(Struct):
             sums = metric.of_arm(arm, spans)
             compared = sums[:, LOOKS] > 0
             if (used := compared & (spans < until)).any():
-                gap, excuse, slumping = find_gaps(goal.of_arm(arm, spans))
+                gaps = find_gaps(goal.of_arm(arm, spans)).within(used)
                 finer = standing if (used == compared).all() else None
-                new._add(arm, sums[used], Gaps(gap[used], excuse[used], slumping), finer, arm_count, self)
+                new._add(arm, sums[used], gaps, finer, arm_count, self)
         return new
 
     def _add(
@@ -85,7 +86,8 @@ class Review(Struct):
         """The guard's running bets are `finer` than spans, so they stand wherever nothing is allowed for."""
         ratio = self.terms.ratio
         tolerated = ratio * gaps.excuse
-        explained = np.maximum(tolerated, gaps.gap * np.where(gaps.gap < _WIDE_GAP, 1, ratio))
+        with_margin = np.maximum(gaps.widened, np.where(gaps.gap < _WIDE_GAP, 1, gaps.gap))
+        explained = np.max([tolerated, gaps.gap, ratio * with_margin], axis=0)
         again = judge(self._bets(sums, tolerated, explained), arm_count)
         found, name = (finer, arm) if finer and tolerated.max() == ratio else (again, _TOLERATED)
         if name in found.beyond and (_EXPLAINED in again.beyond or (explained == tolerated).all()):

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import xlogy
 
 from orts_worker.bandit.checks.spans import LOOKS, WEIGHT, sizes_and_means
@@ -22,29 +23,38 @@ _DOUBT = 3.0
 
 
 class Gaps(NamedTuple):
-    """Two multiples of the reference's conversion rate for each span, which are 1 where none is shown."""
+    """Three multiples of the reference's conversion rate for each span, which are 1 where none is shown."""
 
     # What the arm converts.
     gap: Array
+    # The same since the gap seems to have widened, though that need not be proved.
+    widened: Array
     # The same in the stretches that say nothing of the arm as it is: a slump, or a wider gap that is over.
     excuse: Array
     slumping: bool
 
+    def within(self, spans: NDArray[np.bool_]) -> "Gaps":
+        return Gaps(self.gap[spans], self.widened[spans], self.excuse[spans], self.slumping)
+
 
 def find_gaps(sums: Array) -> Gaps:
     """Read an arm's sums of conversions, by span and column."""
-    gap, excuse, slumping = np.ones(len(sums)), np.ones(len(sums)), False
+    (gap, widened, excuse), slumping = np.ones((3, len(sums))), False
     compared = np.flatnonzero(sums[:, WEIGHT])
     if not len(compared):
-        return Gaps(gap, excuse, slumping)
+        return Gaps(gap, widened, excuse, slumping)
+    if len(compared) > 1:
+        earlier, later = sums[compared[:-1]].cumsum(axis=0), sums[compared[:0:-1]].cumsum(axis=0)[::-1]
+        changes = _change(earlier, later) * (_ratio(later) > _ratio(earlier))
+        if changes[best := changes.argmax()] > _GAP**2:
+            widened[compared[best + 1 :]] = _shown(later[best])
     cuts = _cuts(sums[compared])
     stretches = np.add.reduceat(sums[compared], cuts[:-1])
     # The longest stretch so far that was no slump.
     usual = stretches[0]
     for stretch, (first, end) in zip(stretches, pairwise(cuts), strict=True):
         spans, ratio = compared[first:end], float(_ratio(stretch))
-        if _deviance(stretch, 1.0) > _GAP**2:
-            gap[spans] = max(ratio, 1.0)
+        gap[spans] = _shown(stretch)
         (_, rates), (units, usual_rates) = sizes_and_means(stretch), sizes_and_means(usual)
         # The level moves too, so the reference has slumped only if it fell by more than the arm rose.
         if slumping := bool(rates.prod() < usual_rates.prod()) and _is_wider(stretch, usual):
@@ -54,7 +64,12 @@ def find_gaps(sums: Array) -> Gaps:
         if _is_wider(stretch, stretches[-1]):
             excuse[spans] = gap[spans]
         usual = max(usual, stretch, key=lambda each: each[LOOKS])
-    return Gaps(gap, excuse, slumping)
+    return Gaps(gap, widened, excuse, slumping)
+
+
+def _shown(sums: Array) -> float:
+    ratio = float(_ratio(sums))
+    return ratio if ratio > 1 and _deviance(sums, 1.0) > _GAP**2 else 1.0
 
 
 def _is_wider(these: Array, those: Array) -> bool:
