@@ -109,6 +109,21 @@ def test_drawn_counts_pass_even_with_a_day_of_bots(write, replay, rate):
     assert replay(write("c.csv", text)).counts["A"][0] == 2 * sum(people)
 
 
+@pytest.mark.parametrize(
+    ("third", "cause", "settings", "counts"),
+    [
+        ("GREEN", "may be one arm", "arms: [control, green], aliases: {GREEN: green}", (300, 30)),
+        ("NA", "may mean no arm", "arms: [control, green, NA]", (200, 20)),
+    ],
+)
+def test_a_name_that_may_be_no_arm_of_its_own(write, replay, third, cause, settings, counts):
+    name = write("c.csv", f"variant,visitors,orders\ncontrol,200,10\ngreen,200,20\n{third},100,10\n")
+    with pytest.raises(InvalidInput, match=f"{third}.*{cause}.*--experiments"):
+        replay(name)
+    declared = write("e.yaml", f"experiments: {{e: {{goal: orders, {settings}}}}}")
+    assert replay(name, "--experiments", declared).counts["green"] == counts
+
+
 def seen(header):
     return f"{header},variant,time\n" + "".join(
         f"{n},{'AB'[n % 2]},2025-05-01 09:00\n" for n in range(1, 101)

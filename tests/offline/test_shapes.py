@@ -239,7 +239,6 @@ def test_a_missing_extra_is_named(write, replay, monkeypatch):
     [
         ("B", "42,2024-03-01T11:00:00Z", "0042 is not 42"),
         ("B", "0042,2024-03-01", "The conversions have dates alone"),
-        ("NULL", "0042,2024-03-01T11:00:00Z", "Took 'NULL' for arms"),
     ],
 )
 def test_a_likely_misreading_is_pointed_out(write, replay, arm, order, words):

@@ -24,6 +24,8 @@ from orts_worker.offline.recording import Recording, usual_batch
 
 _EXPERIMENTS_TOLD = 5
 _CONVERSIONS_PER_BATCH = 4
+# More arms than this have ids for names, which may well differ only in case.
+_MOST_NAMED_ARMS = 100
 _BLANKS = {"NULL", "null", "N/A", "NA", "NaN", "nan", "#N/A", "\\N", "undefined"}
 _CONTROL = re.compile(r"(?i)(?<![a-z])(control|ctrl|baseline|original)(?![a-z])")
 
@@ -61,19 +63,11 @@ def infer_experiments(
     goals = _goals_by_experiment(recording)
     # Most conversions name no experiment, and there may be thousands of goals to rank.
     shared_goal = cache(lambda: _goal(goals[""], overrides, notes))
-    _note_lookalikes("experiments", arms, notes)
+    for alike in _lookalikes(arms):
+        notes.add(f"{listed(alike)} are spelled differently, so they are different experiments.")
     definitions = {}
     for key in sorted(arms):
-        if len(arms[key]) > MAX_ARMS:
-            raise InvalidInput(
-                f"{key!r} would have {len(arms[key]):,} arms, and the limit is {MAX_ARMS:,}; "
-                "name the right column with --column arm=HEADER"
-            )
-        for name in filter(CONTROL_CHARACTER.search, [key, *arms[key]]):
-            raise InvalidInput(f"the name {name!r} has a control character; declare the --experiments")
-        _note_lookalikes("arms", arms[key], notes)
-        if blanks := sorted(arms[key] & _BLANKS):
-            notes.add(f"Took {listed(blanks)} for arms. If that means no arm, empty those cells.")
+        _check_arms(key, arms[key])
         settings = counted_upstream.get(key) or {
             "batch": batch,
             "goal": _goal(goals[""] + goals[key], overrides, notes) if goals[key] else shared_goal(),
@@ -82,6 +76,24 @@ def infer_experiments(
     _tell(definitions, recording, notes)
     _check_values(recording, definitions, notes)
     return definitions
+
+
+def _check_arms(key: str, arms: set[str]) -> None:
+    """Undeclared names are taken for arms only if they can hardly be anything else."""
+    if len(arms) > MAX_ARMS:
+        raise InvalidInput(
+            f"{key!r} would have {len(arms):,} arms, and the limit is {MAX_ARMS:,}; "
+            "name the right column with --column arm=HEADER"
+        )
+    declare = "declare the arms with --experiments"
+    for name in filter(CONTROL_CHARACTER.search, [key, *arms]):
+        raise InvalidInput(f"the name {name!r} has a control character; {declare}")
+    if blanks := sorted(arms & _BLANKS):
+        raise InvalidInput(f"{listed(blanks)} may mean no arm; empty those cells, or if it is one, {declare}")
+    for alike in _lookalikes(arms) if len(arms) <= _MOST_NAMED_ARMS else ():
+        raise InvalidInput(
+            f"{listed(alike)} may be one arm; spell them alike, or {declare} and any `aliases`"
+        )
 
 
 def select_experiments(
@@ -209,13 +221,11 @@ def _reference_first(arms: Iterable[str]) -> tuple[str, ...]:
     )
 
 
-def _note_lookalikes(what: str, names: Iterable[str], notes: ReadingNotes) -> None:
+def _lookalikes(names: Iterable[str]) -> list[list[str]]:
     spellings = defaultdict(list)
     for name in _in_natural_order(names):
         spellings[unicodedata.normalize("NFKC", name).casefold().strip(" .")].append(name)
-    for alike in spellings.values():
-        if len(alike) > 1:
-            notes.add(f"{listed(alike)} are spelled differently, so they are different {what}.")
+    return [alike for alike in spellings.values() if len(alike) > 1]
 
 
 def _tell(definitions: Mapping[str, Definition], recording: Recording, notes: ReadingNotes) -> None:

@@ -67,6 +67,11 @@ def _batch_start(options: ReadOptions) -> pl.Expr:
 
 def _by_metric(rows: pl.DataFrame, options: ReadOptions, notes: ReadingNotes) -> pl.DataFrame:
     """From rows by goal and fields, as `counts` has them, to rows by metric and segment."""
+    aliases = [(key, *pair) for key, each in options.declared.items() for pair in each.aliases.items()]
+    meant = pl.DataFrame(aliases, dict.fromkeys(("experiment", "arm", "meant"), pl.String), orient="row")
+    rows = rows.join(meant, on=["experiment", "arm"], how="left").with_columns(
+        arm=pl.coalesce("meant", "arm")
+    )
     uses = [
         use
         for (key,), kinds in rows.select("experiment", "goal", "fields").unique().group_by("experiment")
