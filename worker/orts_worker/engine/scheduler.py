@@ -23,9 +23,9 @@ from orts_worker.turns import give_way
 # Large enough to spread the cost of each call to numpy, small enough to keep a step short.
 _INBOX_ROWS = 50_000
 _INBOX_AGE = 2 * SECOND
-# This many rows are counted this long before a deadline, in event time, so that it need not wait for them.
+# This many rows are counted as they come, this long before a deadline in event time, so that few are left.
 # Any later, and counting them would hold up the events that pass it.
-_ROWS_BEFORE_DEADLINE, _DEADLINE_LEAD = 3_000, range(40 * MILLISECOND, 450 * MILLISECOND)
+_ROWS_BEFORE_DEADLINE, _DEADLINE_LEAD = 8_000, range(130 * MILLISECOND, SECOND)
 _PREVIEW_INTERVAL_IN_CATCH_UP = MINUTE
 # After a lull, one partition passes a period's end just before the rest, and a preview then is wasted.
 _WAIT_FOR_SLOWER_PARTITIONS = 2 * SECOND
