@@ -5,7 +5,7 @@ import pytest
 
 from orts_worker.bandit import Tally
 from orts_worker.bandit.checks.spans import Spans, sizes_and_means
-from orts_worker.deciding.actions import Enable, Pause, Reset
+from orts_worker.deciding.actions import Conclude, Enable, Pause, Reset
 from orts_worker.deciding.batch import Batch
 from orts_worker.deciding.guard import recorded
 from orts_worker.messages.definitions import Rules
@@ -174,6 +174,25 @@ def test_a_reset_or_a_wider_margin_ends_a_hold(change):
     else:
         shop.apply(metrics={"m": Metric(goal="refund", better="lower", guard=change)})
     assert shop.figures.breached == shop.figures.held == []
+
+
+def test_a_breach_that_is_only_held_undoes_a_conclusion_but_not_one_made_in_spite_of_it():
+    shop = Shop(arms=("A", "B"))
+    shop.carry_out(Conclude("B"))
+    shop.trade(4, {"B": 1.5})
+    assert (shop.allocation.status, shop.allocation.shares["B"]) == ("running", 0.5)
+    shop.carry_out(Conclude("B"))
+    assert shop.trade(4, {"B": 1.5}).breached == ["B"]
+    assert shop.allocation.shares["B"] == 1
+
+
+def test_a_restart_changes_nothing_during_a_review():
+    shops = Shop(open_for=(2, 5)), Shop(open_for=(2, 5))
+    shops[1].restart = lambda: None
+    for shop in shops:
+        for sales in {"B": 1.5}, {"A": 0.5}, {}:
+            shop.trade(8, sales)
+    assert shops[0].stored() == shops[1].stored()
 
 
 def test_a_reference_that_has_never_converted_is_given_no_more_traffic():

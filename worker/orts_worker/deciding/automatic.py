@@ -49,6 +49,10 @@ def review_guards(
             yield f"the guard on {name} held back {arm}: it may be {_excess(name, ledger)}"
         for arm in sorted({*old.held} - {*new.held, *new.beyond, *steering.disabled}):
             yield f"the guard on {name} let go of {arm}"
+        # Only when it is first shown, so that someone who has seen the breach may still conclude.
+        if steering.winner in {*new.shown} - {*old.shown}:
+            yield f"resumed, since the winner {steering.winner} is {_excess(name, ledger)} on {name}"
+            steering.winner = None
     steering.reviews = reviews
 
 

@@ -32,7 +32,7 @@ def all_stakes(ratio: float, more_is_worse: bool) -> Array:
     """The stakes on harm, and then those on safety."""
     gap = max(abs(np.log(ratio)), 2 * _LEAST_STAKE)
     safety = np.clip(gap * _SAFETY_MULTIPLES, _LEAST_STAKE, _MOST_STAKE)
-    return np.concatenate([HARM_STAKES, -safety]) * (1 if more_is_worse else -1)
+    return np.asarray(np.concatenate([HARM_STAKES, -safety]) * (1 if more_is_worse else -1))
 
 
 def conversion_payoffs(arm: Array, reference: Array, ratio: Array | float, stakes: Array) -> Array:
