@@ -48,3 +48,14 @@ def test_closing_many_experiments_does_not_lay_out_all_their_rules_for_each(writ
     result = replay(write("e.jsonl", [*events, conversion("buy", "green", T0 + 1)]))
     assert [each["arms"]["green"]["conversions"] for each in result.allocations.values()] == [1] * 40
     assert 0 < len(built) < 5
+
+
+def test_many_alike_units_keep_their_arms_batches_and_repeats(write, replay):
+    events = [exposure("e", ARMS[n % 3 > 0], f"u{n}", T0 + n % 5 * HOUR) for n in range(6_000)]
+    events += [exposure("e", "green", f"u{n}", T0 + 6 * HOUR) for n in range(600)]
+    events += [conversion("buy", f"u{n}", T0 + 3 * HOUR) for n in range(150)]
+    result = replay(write("e.jsonl", events), "--experiments", write("e.yaml", DECLARED))
+    # Those exposed in hours 1 to 3 convert within the window.
+    assert result.counts == {"control": (2_000, 30), "green": (4_000, 60)}
+    counters = result.only["events"]
+    assert (counters["repeated_exposures"], counters["units_in_two_arms"]) == (600, 200)

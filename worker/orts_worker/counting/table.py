@@ -62,7 +62,9 @@ class Table:
 
     def by_unit(self) -> "Table":
         unit = self["unit"]
-        rows = self.take(grouping_order(unit >> np.uint64(len(unit).bit_length())))
+        if (unit[1:] >= unit[:-1]).all():
+            return self
+        rows = self.take(unit_order(unit))
         # Units that differ only in their lowest bits may have been left in the wrong order.
         return self.take(unit.argsort()) if (rows["unit"][1:] < rows["unit"][:-1]).any() else rows
 
@@ -157,6 +159,11 @@ def grouping_order(keys: Column) -> Index:
     packed.sort()
     packed &= (np.uint64(1) << bits) - np.uint64(1)
     return packed.view(np.int64)
+
+
+def unit_order(units: Column) -> Index:
+    """A stable order by all but the hashes' lowest bits."""
+    return grouping_order(units >> np.uint64(len(units).bit_length()))
 
 
 def places_in_union(columns: Sequence[Column]) -> tuple[Column, list[Index]]:

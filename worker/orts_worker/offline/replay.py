@@ -1,6 +1,7 @@
 """The worker's engine, run over files."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import polars as pl
 from rich.progress import Progress
 
-from orts_worker.counting.table import narrowest
+from orts_worker.counting.table import Column, narrowest, unit_order
 from orts_worker.engine.runner import Runner
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.demand import Demand
@@ -30,6 +31,7 @@ from orts_worker.views.subject import Past, Subject
 # outgrow the processor's cache.
 _PART_ROWS = 1 << 18
 _BLOCK_ROWS = 1 << 17
+_THREADS = 2
 _MOST_PART_BITS = 9
 _PART_BATCHES = 250
 
@@ -145,27 +147,36 @@ def _parts(recording: Recording) -> Iterator[Events]:
 
 
 def _by_unit(frame: pl.DataFrame, kind: np.dtype[np.void], first_row: int, bits: int) -> Iterator[Rows]:
-    """The rows of each range of units, by the top `bits` of their hashes.
+    """The rows of each range of units, by the top `bits` of their hashes, sorted as the engine needs them.
 
-    Sorting a block at a time stays in the cache, and takes a third as long as sorting all at once.
+    Parting a block at a time stays in the cache, and takes a third as long as sorting all at once.
     """
-    blocks = []
     names = [name for name in frame.columns if name not in ("row", "fields")]
-    for block in frame.iter_slices(_BLOCK_ROWS):
+
+    def parted(start: int) -> tuple[dict[str, Column], list[int]]:
+        block = frame.slice(start, _BLOCK_ROWS)
         columns = {name: block[name].fill_null(0).to_numpy() for name in names}
-        units = columns["unit"]
-        if "account" in columns:
-            # A signed-in event is filed under its account.
-            units = np.where(columns["account"], columns["account"], units)
-        ranges = (units >> np.uint64(64 - bits)).astype(np.min_scalar_type(1 << bits))
+        ranges = (_filed_under(columns) >> np.uint64(64 - bits)).astype(np.min_scalar_type(1 << bits))
         order = ranges.argsort(kind="stable")
         columns = {name: column.take(order) for name, column in columns.items()}
-        columns["row"] = narrowest(order + first_row)
-        blocks.append((columns, ranges.take(order).searchsorted(np.arange((1 << bits) + 1)).tolist()))
-        first_row += len(block)
+        ends = ranges.take(order).searchsorted(np.arange((1 << bits) + 1))
+        return columns | {"row": narrowest(order + first_row + start)}, ends.tolist()
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        blocks = list(threads.map(parted, range(0, max(len(frame), 1), _BLOCK_ROWS)))
     for part in range(1 << bits):
-        rows = np.zeros(sum(ends[part + 1] - ends[part] for _, ends in blocks), kind)
-        for name in blocks[0][0] if blocks else ():
-            pieces = [columns[name][ends[part] : ends[part + 1]] for columns, ends in blocks]
-            np.concatenate(pieces, out=rows[name], casting="unsafe")
+        columns = {
+            name: np.concatenate([own[name][ends[part] : ends[part + 1]] for own, ends in blocks])
+            for name in (*names, "row")
+        }
+        order = unit_order(_filed_under(columns))
+        rows = np.zeros(len(order), kind)
+        for name, column in columns.items():
+            rows[name] = column.take(order)
         yield rows
+
+
+def _filed_under(columns: Mapping[str, Column]) -> Column:
+    """A signed-in event is filed under its account."""
+    unit = columns["unit"]
+    return np.where(columns["account"], columns["account"], unit) if "account" in columns else unit
