@@ -59,3 +59,11 @@ def test_many_alike_units_keep_their_arms_batches_and_repeats(write, replay):
     assert result.counts == {"control": (2_000, 30), "green": (4_000, 60)}
     counters = result.only["events"]
     assert (counters["repeated_exposures"], counters["units_in_two_arms"]) == (600, 200)
+
+
+def test_keys_that_first_come_far_into_a_file_are_read(write, replay):
+    events = [exposure("e", ARMS[n % 2], f"u{n}", T0) for n in range(6_000)]
+    events += [link("u1", "account", T0), conversion("buy", "account", T0 + 1, value=30)]
+    result = replay(write("e.jsonl", events))
+    assert result.counts == {"control": (3_000, 0), "green": (3_000, 1)}
+    assert "The conversions have values" in result.told

@@ -62,6 +62,7 @@ class JsonTable(InputTable):
                 f"{file.path} is neither JSON Lines, with one object on each line, nor an array of objects"
             )
         self._head = _encode_lines(head)
+        self._unmet = {*_MESSAGE_KEYS, "arms"}.difference(*head)
         if any(("unit" in each and each.get("type") in _MESSAGE_TYPES) or _is_batch(each) for each in head):
             wanted = [{column.header} for column in options.columns if column.header]
             wanted += [{*prefixes(path), name or path} for path, name in wanted_paths(options).items()]
@@ -94,11 +95,19 @@ class JsonTable(InputTable):
     def _columns_of(self, lines: bytes, positions: Sequence[int]) -> pl.DataFrame:
         """An object or a list in a cell comes as its JSON."""
         keys = {str(at): self.headers[at] for at in positions} | {"arms": "arms"}
-        schema = dict.fromkeys(keys.values(), pl.String)
-        cells = pl.read_ndjson(lines, schema=schema) if lines else pl.DataFrame(schema=schema)
+        # A key that no line has is far cheaper to read as null, and a value under it is then an error.
+        schema = {key: pl.Null if key in self._unmet else pl.String for key in keys.values()}
+        try:
+            cells = pl.read_ndjson(lines, schema=schema) if lines else pl.DataFrame(schema=schema)
+        except pl.exceptions.PolarsError:
+            if not self._unmet:
+                raise
+            self._unmet = set()
+            return self._columns_of(lines, positions)
+        texts = {key: cells[key].cast(pl.String) for key in schema}
         for key in self.file.partitions.keys() & schema.keys():
-            cells = cells.with_columns(cells[key].fill_null(self.file.partitions[key]))
-        return pl.DataFrame({column: cells[key] for column, key in keys.items()})
+            texts[key] = texts[key].fill_null(self.file.partitions[key])
+        return pl.DataFrame({column: texts[key] for column, key in keys.items()})
 
     def _flat_objects(self, block: bytes, first_row: int) -> dict[int, dict[str, Any]]:
         """Sort out a block that has blank lines, broken ones or batches, and return the rest by row."""

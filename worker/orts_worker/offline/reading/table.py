@@ -186,7 +186,7 @@ class InputTable:
         return pl.lit(pl.Series(chosen, dtype=pl.Boolean)).gather(pl.col("label"))
 
     def assign(self, **columns: Any) -> None:
-        self.rows = self.rows.with_columns(**columns)
+        self.rows = self.rows.lazy().with_columns(**columns).collect()
 
     def only(self, where: pl.Expr, without: Sequence[str] = ()) -> "InputTable":
         part = copy(self)
