@@ -17,12 +17,11 @@ from orts_worker.messages.goals import GOAL, Metric, Reward
 from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_ARMS, MAX_EXPERIMENTS
 from orts_worker.messages.phrases import counted, listed
 from orts_worker.messages.times import DAY, HOUR, format_duration
-from orts_worker.offline.notes import ReadingNotes
+from orts_worker.offline.notes import EXPERIMENTS_TOLD, ReadingNotes
 from orts_worker.offline.reading.headers import plain
 from orts_worker.offline.reading.options import UNNAMED_GOAL, as_events
 from orts_worker.offline.recording import Recording, usual_batch
 
-_EXPERIMENTS_TOLD = 5
 _CONVERSIONS_PER_BATCH = 4
 # More arms than this have ids for names, which may well differ only in case.
 _MOST_NAMED_ARMS = 100
@@ -232,7 +231,7 @@ def _tell(definitions: Mapping[str, Definition], recording: Recording, notes: Re
     notes.add(
         f"With no experiments file, assumed {counted(len(definitions), 'experiment')} with default settings."
     )
-    for key, definition in list(definitions.items())[:_EXPERIMENTS_TOLD]:
+    for key, definition in list(definitions.items())[:EXPERIMENTS_TOLD]:
         rules = (
             f"each period is a batch and the reward is the {definition.reward}"
             if definition.input == "counts"
@@ -242,5 +241,5 @@ def _tell(definitions: Mapping[str, Definition], recording: Recording, notes: Re
         notes.add(
             f"{key!r}: {counted(len(definition.arms), 'arm')}, reference {definition.arms[0]!r}; {rules}."
         )
-    if len(definitions) > _EXPERIMENTS_TOLD:
+    if len(definitions) > EXPERIMENTS_TOLD:
         notes.add("Likewise the rest: the reference is the arm called control, or else the first by name.")

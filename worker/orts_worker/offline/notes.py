@@ -11,6 +11,7 @@ from orts_worker.messages.phrases import counted, listed
 
 # A row is known by one number, with its file's index above these bits and its line below.
 LINE_BITS = 40
+EXPERIMENTS_TOLD = 5
 _PLACES_SHOWN = 5
 _CAUSES_SHOWN = 20
 # Leaving out more than one row in this many may well change the result.

@@ -13,12 +13,10 @@ from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import hash_ids
 from orts_worker.messages.outputs import Allocation
 from orts_worker.messages.phrases import counted, listed
-from orts_worker.offline.notes import ReadingNotes
+from orts_worker.offline.notes import EXPERIMENTS_TOLD, ReadingNotes
 from orts_worker.offline.reading.files import lines_of, read_files
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.recording import Recording
-
-_EXPERIMENTS_TOLD = 5
 
 
 def note_uncounted(
@@ -43,7 +41,7 @@ def note_uncounted(
             "The conversions have values, which the reward ignores. To weigh them, give --reward value."
         )
     counters = {key: allocations[key].events for key in joined if allocations[key].events.conversions}
-    for key, events in list(counters.items())[:_EXPERIMENTS_TOLD]:
+    for key, events in list(counters.items())[:EXPERIMENTS_TOLD]:
         before, after = events.conversions_before_exposure, events.conversions_after_window
         outside = (
             f"{before + after:,} fell outside the window ({before:,} before the unit's first exposure, "
@@ -54,7 +52,7 @@ def note_uncounted(
             + f" {counted(events.conversions, 'conversion')}, {outside * (recording.dating != 'none')}"
             f"{events.conversions_without_exposure:,} came from units that were never exposed."
         )
-    if len(counters) > _EXPERIMENTS_TOLD:
+    if len(counters) > EXPERIMENTS_TOLD:
         notes.add("With --json, `events` has the same for every experiment.")
     if counters and all(each.conversions_without_exposure == each.conversions for each in counters.values()):
         notes.add("See that exposures and conversions spell a unit alike: 0042 is not 42.")
