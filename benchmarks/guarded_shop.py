@@ -94,8 +94,14 @@ def play(story: Story, rng: np.random.Generator) -> tuple[float, float, float]:
 
 _PAIR = Story((1, 1), (1, 1))
 HARMS = {
-    "1.5 times the refunds in a leader that sells 20% more": Story(later_refunds=(1, 1.5, 1)),
-    "the same from hour 100": Story(turn=100, later_refunds=(1, 1.5, 1)),
+    **{
+        f"1.5 times the refunds from hour {turn}, in a leader that sells {lead:.0%} more": Story(
+            (1, 1 + lead, 1), turn=turn, later_refunds=(1, 1.5, 1), hours=150
+        )
+        for lead in (0.05, 0.1, 0.2, 0.5)
+        for turn in (0, 100)
+    },
+    "20% more sales and refunds": Story(later_refunds=(1, 1.2, 1)),
     "1.4 times the refunds, at 15 sales an hour in each arm": replace(
         _PAIR, later_refunds=(1, 1.4), traffic=750, hours=1_500
     ),
@@ -106,7 +112,7 @@ HARMS = {
 }
 
 
-def steered(runs: int = 100) -> Iterator[str]:
+def steered(runs: int = 40) -> Iterator[str]:
     yield f"While the worker steers with its defaults, over {runs} runs: median and most hours"
     for name, story in HARMS.items():
         rng = np.random.default_rng(SEED)
@@ -117,12 +123,12 @@ def steered(runs: int = 100) -> Iterator[str]:
         )
 
 
-def slumps(runs: int = 100) -> Iterator[str]:
+def slumps(runs: int = 40) -> Iterator[str]:
     yield f"Of {runs} runs of 100 hours beside a partly broken reference, under a daily cycle, those in which"
-    yield "an arm at the margin was disabled, and the mean hours for which it was held"
-    for left in 0.5, 0.7:
-        for turn in 0, 1, 5, 24:
+    yield "a healthy arm was disabled, and the mean hours for which it was held"
+    for left in 0.5, 0.75, 0.85:
+        for turn in 0, 2, 5, 100:
             rng, broken = np.random.default_rng([SEED, turn]), (left, 1)
-            story = Story((1, 1), (1, 1 + MARGIN), turn, broken, broken, cycle=0.3, hours=100)
+            story = Story((1, 1), (1, 1), turn, broken, broken, cycle=0.3, hours=100)
             _, disabled, held = np.array([play(story, rng) for _ in range(runs)]).T
             yield f"  at {left:.0%} from hour {turn}: {np.isfinite(disabled).sum()}, {held.mean():.0f}"

@@ -1,4 +1,4 @@
-"""No arm is disabled for the refunds that come with more sales, or that a broken reference goes without."""
+"""A reference that loses a part of its sales loses their refunds too, and no arm is disabled for that."""
 
 import numpy as np
 import pytest
@@ -142,9 +142,10 @@ def test_a_fall_too_slight_to_prove_still_earns_an_arm_its_margin():
         assert shop.disabled == []
 
 
-def test_an_arm_that_sells_a_little_more_gets_no_margin_on_top_of_that():
+@pytest.mark.parametrize("refunded", [1, 1.25])
+def test_an_ordinary_steady_lead_in_sales_excuses_nothing(refunded):
     shop = Shop()
-    shop.trade(60, {"B": 1.2}, {"B": 1.09})
+    shop.trade(40 if refunded == 1 else 4, {"B": 1.2}, {"B": refunded})
     assert shop.disabled == ["B"]
 
 

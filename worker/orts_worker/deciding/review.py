@@ -1,7 +1,7 @@
-"""A second look at an arm that seems to be beyond a guard's margin, since it may only be converting more.
+"""A second look at an arm that seems to be beyond a guard's margin, since the reference may be broken.
 
-An arm that sells more has more refunds, and so has every arm beside a reference that is partly broken. The
-guard's bets are placed again, on its whole record, with an allowance for the gap in conversions.
+A reference that loses sales loses their refunds too. So the guard's bets are placed again, on its whole
+record, with an allowance for any gap in conversions that is new or wide.
 """
 
 from collections.abc import Collection, Sequence
@@ -24,10 +24,7 @@ from orts_worker.deciding.guard import (
     step_of,
 )
 
-# A gap that is new, or this wide, may be a broken reference's, so the arm gets its margin on top of it. A
-# narrower one that was always there is an ordinary win, and only excuses as much of the metric again.
-_WIDE_GAP = 1.3
-# The two ratios that an arm is tested against: the margin with what a slump excuses, and with the whole gap.
+# The two ratios that an arm is tested against: the margin with what a slump excuses, and with all in doubt.
 _TOLERATED, _EXPLAINED = "tolerated", "explained"
 
 
@@ -85,9 +82,7 @@ class Review(Struct):
     ) -> None:
         """The guard's running bets are `finer` than spans, so they stand wherever nothing is allowed for."""
         ratio = self.terms.ratio
-        tolerated = ratio * gaps.excuse
-        with_margin = np.maximum(gaps.widened, np.where(gaps.gap < _WIDE_GAP, 1, gaps.gap))
-        explained = np.max([tolerated, gaps.gap, ratio * with_margin], axis=0)
+        tolerated, explained = ratio * gaps.excuse, ratio * np.maximum(gaps.excuse, gaps.doubt)
         again = judge(self._bets(sums, tolerated, explained), arm_count)
         found, name = (finer, arm) if finer and tolerated.max() == ratio else (again, _TOLERATED)
         if name in found.beyond and (_EXPLAINED in again.beyond or (explained == tolerated).all()):

@@ -19,52 +19,53 @@ from orts_worker.bandit.inputs import Array
 # harm from the start, and five for a later one, from fewer events. So it cannot outrun the first two.
 _GAP, _CHANGE, _SLUMP = 2.0, 3.5, 4.5
 # An arm is taken to convert less than the reference as a rule only by what is beyond so many more.
-_DOUBT = 3.0
+_ERRORS = 3.0
+# A steady gap is an ordinary win, and no sign of a broken reference, once it is shown to be under this.
+_WIDE = 1.3
 
 
 class Gaps(NamedTuple):
-    """Three multiples of the reference's conversion rate for each span, which are 1 where none is shown."""
+    """The arm's conversion rate over the reference's in each span, or 1 where nothing is allowed for."""
 
-    # What the arm converts.
-    gap: Array
-    # The same since the gap seems to have widened, though that need not be proved.
-    widened: Array
-    # The same in the stretches that say nothing of the arm as it is: a slump, or a wider gap that is over.
+    # Where the gap is new or wide, so that the reference may be broken.
+    doubt: Array
+    # Where it says nothing of the arm as it is: in a slump, or a wider gap that is over.
     excuse: Array
     slumping: bool
 
     def within(self, spans: NDArray[np.bool_]) -> "Gaps":
-        return Gaps(self.gap[spans], self.widened[spans], self.excuse[spans], self.slumping)
+        return Gaps(self.doubt[spans], self.excuse[spans], self.slumping)
 
 
 def find_gaps(sums: Array) -> Gaps:
     """Read an arm's sums of conversions, by span and column."""
-    (gap, widened, excuse), slumping = np.ones((3, len(sums))), False
+    (doubt, excuse), slumping = np.ones((2, len(sums))), False
     compared = np.flatnonzero(sums[:, WEIGHT])
     if not len(compared):
-        return Gaps(gap, widened, excuse, slumping)
+        return Gaps(doubt, excuse, slumping)
     if len(compared) > 1:
         earlier, later = sums[compared[:-1]].cumsum(axis=0), sums[compared[:0:-1]].cumsum(axis=0)[::-1]
         changes = _change(earlier, later) * (_ratio(later) > _ratio(earlier))
         if changes[best := changes.argmax()] > _GAP**2:
-            widened[compared[best + 1 :]] = _shown(later[best])
+            doubt[compared[best + 1 :]] = _shown(later[best])
     cuts = _cuts(sums[compared])
     stretches = np.add.reduceat(sums[compared], cuts[:-1])
     # The longest stretch so far that was no slump.
     usual = stretches[0]
     for stretch, (first, end) in zip(stretches, pairwise(cuts), strict=True):
         spans, ratio = compared[first:end], float(_ratio(stretch))
-        gap[spans] = _shown(stretch)
+        if ratio >= _WIDE or _deviance(stretch, _WIDE) < _GAP**2:
+            doubt[spans] = np.maximum(doubt[spans], _shown(stretch))
         (_, rates), (units, usual_rates) = sizes_and_means(stretch), sizes_and_means(usual)
         # The level moves too, so the reference has slumped only if it fell by more than the arm rose.
         if slumping := bool(rates.prod() < usual_rates.prod()) and _is_wider(stretch, usual):
-            doubt = np.sqrt((1 / (units * usual_rates + 1)).sum())
-            excuse[spans] = max(ratio / min(float(_ratio(usual) * np.exp(_DOUBT * doubt)), 1.0), 1.0)
+            error = np.sqrt((1 / (units * usual_rates + 1)).sum())
+            excuse[spans] = max(ratio / min(float(_ratio(usual) * np.exp(_ERRORS * error)), 1.0), 1.0)
             continue
         if _is_wider(stretch, stretches[-1]):
-            excuse[spans] = gap[spans]
+            excuse[spans] = _shown(stretch)
         usual = max(usual, stretch, key=lambda each: each[LOOKS])
-    return Gaps(gap, widened, excuse, slumping)
+    return Gaps(doubt, excuse, slumping)
 
 
 def _shown(sums: Array) -> float:
