@@ -89,3 +89,23 @@ def test_rejections_keep_their_offsets_across_gaps_and_beside_a_partition_with_n
     rejected = Reading("events", fetched, decoder_for("native"), Router(1), 0).rejected
     found = [(each["partition"], each["offset"], each["record"]) for each in map(json.loads, rejected)]
     assert found == [(0, n, str(n)) for n in (7, 8, 9, 30)] + [(2, n, str(n)) for n in (3, 7, 8)]
+
+
+@pytest.mark.parametrize("filler", [b"\0", b"\x82", b"\xff"])
+def test_a_page_of_rubbish_costs_no_rejection_before_it(filler):
+    data = batch(2, [0, 1]) + batch(2, [2, 3]) + batch(2, [4, 5])[:-9] + filler * 4096
+    [fetched] = PartitionRecords({}, True, PARTITION, FetchedBytes(data), [], 0, None, None, True, 1)
+    # A fetch is read a second time if a definition came with it.
+    for _ in range(2):
+        rejected = Reading("events", [fetched], decoder_for("native"), Router(1), 0).rejected
+        assert [json.loads(each)["record"] for each in rejected] == ["0", "1", "2", "3"]
+        assert (fetched.offsets, fetched.damage.offsets.start) == (range(4), 4)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("magic", [0, 1, 3, 0x82])
+def test_a_damaged_format_number_gives_no_record_that_the_next_fetch_would_repeat(magic, packed):
+    damaged = bytearray(batch(2, [2, 3, 4]))
+    damaged[16] = magic
+    offsets, position, _ = fetch(batch(2, [0, 1]) + damaged, 0, packed)
+    assert offsets == list(range(position)) and position in (2, 5)

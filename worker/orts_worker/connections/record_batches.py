@@ -4,6 +4,7 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 from zlib import crc32
 
@@ -18,7 +19,7 @@ from orts_worker.connections.errors import UnreadableBatch
 
 # A batch begins with its first offset, the length of the rest, its leader epoch, its format, a checksum, its
 # attributes, and how far its last offset is from its first.
-_HEAD = struct.Struct(">qiib4xhi")
+_HEAD = struct.Struct(">qiiB4xhi")
 _BEFORE_LENGTH, _FORMAT, _SHORTEST = 12, 16, 14
 _TRANSACTIONAL = 0x10
 # A checksum is of all that follows it. Formats from before Kafka 0.11 have another kind.
@@ -90,7 +91,9 @@ class RecordBatches:
 
     def values_at(self, offsets: Iterable[int]) -> dict[int, bytes | None]:
         """The values of these records, and of their neighbours, by offset."""
-        ends = [following for _, following, _ in self.batches]
+        # What follows a damaged batch may be rubbish, whose offsets are in no order.
+        unpacked = takewhile(lambda batch: batch[0] < self.offsets.stop, self.batches)
+        ends = [following for _, following, _ in unpacked]
         holding = (self.batches[place] for place in {bisect_right(ends, offset) for offset in offsets})
         return {record.offset: record.value for *_, data in holding for record in _records_of(data)}
 
