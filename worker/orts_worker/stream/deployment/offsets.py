@@ -66,13 +66,15 @@ class OffsetCommitter:
 
     async def save(self, consumer: Consumer, *, now: bool = False) -> None:
         due = now or time.monotonic() >= self._committed_at + _COMMIT_SECONDS
-        if not due or self.acknowledged in ({}, self._committed):
+        # A report may be acknowledged while the commit is on its way.
+        offsets = self.acknowledged
+        if not due or offsets in ({}, self._committed):
             return
         self._committed_at = time.monotonic()
         try:
             async with asyncio.timeout(_COMMIT_SECONDS):
-                await commit(consumer, self.acknowledged)
-            self._committed = self.acknowledged
+                await commit(consumer, offsets)
+            self._committed = offsets
         except (KafkaError, TimeoutError) as error:
             # The records will be read again, and the shards will drop them.
             log.debug("could not commit: %r", error)
