@@ -237,7 +237,8 @@ def test_spans_stay_few_and_are_not_misled_by_shares_that_follow_the_level():
         )
     _, (rate, base_rate) = sizes_and_means(spans.of_arm("B", np.array([0]))[0])
     assert rate == pytest.approx(2 * base_rate)
-    assert len(spans.starts) < 64
+    assert len(spans.starts) < 80
+    assert spans.starts[1] <= at(1)
 
 
 def test_people_are_told_what_the_guard_sees():

@@ -66,8 +66,7 @@ class Review(Struct):
         self, arms: Sequence[str], standing: Judgement, metric: Spans, goal: Spans, arm_count: int, until: int
     ) -> "Review":
         """Review these arms on the spans before `until`. `standing` is the guard's on all of `metric`."""
-        new, starts = Review(self.terms), metric.starts + goal.starts
-        spans = np.unique(span_starts(starts, max(starts, default=0)))
+        new, spans = Review(self.terms), span_starts(metric.starts + goal.starts, metric.since, goal.since)
         for arm in arms:
             sums = metric.of_arm(arm, spans)
             compared = sums[:, LOOKS] > 0

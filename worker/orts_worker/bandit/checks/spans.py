@@ -1,6 +1,6 @@
 """Each arm beside the reference through time, in sums that stay small however many batches there are.
 
-Batches are summed in spans that are longer the older they are. Within a span, both sides of a comparison
+Batches are summed in spans, the longest far from both ends. Within a span, both sides of a comparison
 weigh each batch alike, as Mantel and Haenszel do, so neither a moving level nor moving shares can bias it.
 """
 
@@ -86,10 +86,10 @@ class Spans(Struct, array_like=True):
             old, table = table, np.zeros((len(starts), len(arms), rows.shape[-1]))
             table[: len(old), np.searchsorted(arms, self.arms)] = old
             table[len(old) :, np.searchsorted(arms, batches.arms)] = rows
-        if len(starts) % _MERGED_EVERY == 0:
-            merged = np.unique(span_starts(starts, max(starts)))
-            starts, table = merged.tolist(), _summed(table, starts, merged)
         since = batches.starts[0] if self.since is None else self.since
+        if len(starts) % _MERGED_EVERY == 0:
+            merged = span_starts(starts, since)
+            starts, table = merged.tolist(), _summed(table, starts, merged)
         return Spans(self.values, arms, starts, table.astype("<f8", copy=False).tobytes(), since)
 
     def without(self, arm: str) -> "Spans":
@@ -109,12 +109,15 @@ class Spans(Struct, array_like=True):
         )
 
 
-def span_starts(starts: Sequence[int], newest: int) -> NDArray[np.int64]:
-    """The start of the span that each time lies in. Spans only ever merge, and alike for every metric."""
+def span_starts(starts: Sequence[int], *firsts: int | None) -> NDArray[np.int64]:
+    """The spans that these times lie in, for records that began at `firsts`. Spans only ever merge."""
     times, bits = np.array(starts, np.int64), np.arange(1, 63)
-    length = ((newest >> bits) - (times[:, None] >> bits) > _AGE_IN_LENGTHS).sum(axis=1)
-    spans: NDArray[np.int64] = times >> length << length
-    return spans
+    places = times[:, None] >> bits
+    is_old = (max(starts, default=0) >> bits) - places > _AGE_IN_LENGTHS
+    # The first batches stay apart, since they may be all that shows the reference before it broke.
+    is_late = np.any([abs(places - ((first or 0) >> bits)) > 1 for first in firsts], axis=0)
+    length = (is_old & is_late).sum(axis=1)
+    return np.unique(times >> length << length)
 
 
 def sizes_and_means(sums: Array) -> tuple[Array, Array]:
