@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from orts_worker.engine.checkpoints import FOOTER
 from orts_worker.stream.clients.kafka import Sender
@@ -48,15 +48,6 @@ class Host:
     others_published: Callable[["Owner"], Awaitable[None]]
     # Called when a shard has loaded, has folded more, or has been fenced out.
     on_progress: Callable[["Owner"], None]
-
-
-class _Folded(NamedTuple):
-    """What one step of folding came to. `size` is in bytes of the log."""
-
-    size: int
-    snapshot: Snapshot
-    publication: Publication | None
-    checkpoint_is_due: bool
 
 
 class Owner(Service):
@@ -200,46 +191,47 @@ class Owner(Service):
 
     async def _advance(self) -> None:
         """Fold a slice of the queue, publish its results, and make a checkpoint if one is due."""
-        host = self._host
+
+        def fold() -> tuple[int, Snapshot]:
+            return self._loaded.fold(self._queue), self._loaded.snapshot()
+
+        host, load = self._host, self._host.checkpoint_load()
         wanted, self._checkpoint_wanted = self._checkpoint_wanted, []
-        folded = await self._step(self._fold, bool(wanted), host.checkpoint_load())
-        snapshot, publication = folded.snapshot, folded.publication
-        self._queued_bytes -= folded.size
-        # 1. Publish, if the fence holds. After a crash the same records give the same messages again.
-        if publication and publication.messages:
-            await self._retrying(
-                "checkpoint", partial(self._store.store_allocations, publication.allocations)
-            )
-            await self._retrying("publish", partial(host.sender.send, publication.messages))
-        # 2. Store the state, the offset and what cannot be published yet. They take effect together.
-        if publication and folded.checkpoint_is_due:
+        folded_bytes, snapshot = await self._step(fold)
+        self._queued_bytes -= folded_bytes
+        # The first checkpoint also shows that the claim came to something.
+        first = self._never_checkpointed and snapshot.caught_up
+        awaited = first or snapshot.has_replies or (snapshot.changed and bool(wanted))
+        rested = self._cadence.is_due(time.monotonic(), load, with_a_result=snapshot.has_result)
+        if awaited or (snapshot.changed and rested):
+            publication = await self._publish()
             self.checkpointing = True
             host.on_progress(self)
-            if snapshot.has_result and not (snapshot.has_replies or wanted):
+            if snapshot.has_result and not awaited:
                 await host.others_published(self)
             await self._checkpoint(publication)
             self.checkpointing = False
             snapshot = await self._step(self._loaded.snapshot)
-        elif publication:
+        elif snapshot.has_result:
+            await self._publish()
             self._cadence.put_off()
         self.snapshot = snapshot
         for done in wanted:
             done.set()
         host.on_progress(self)
 
-    def _fold(self, checkpoint_wanted: bool, load: float) -> _Folded:
-        """Take the results in the same step, so that they do not wait for the other shards' folds."""
-        size, snapshot = self._loaded.fold(self._queue), self._loaded.snapshot()
-        rested = self._cadence.is_due(time.monotonic(), load, with_a_result=snapshot.has_result)
-        # The first checkpoint also shows that the claim came to something.
-        first = self._never_checkpointed and snapshot.caught_up
-        due = first or snapshot.has_replies or (snapshot.changed and (rested or checkpoint_wanted))
-        publication = (
-            self._loaded.take_publication(self._host.settings) if due or snapshot.has_result else None
-        )
-        return _Folded(size, snapshot, publication, due)
+    async def _publish(self) -> Publication:
+        """Publish, if the fence holds. After a crash the same records give the same messages again."""
+        publication = await self._step(self._loaded.take_publication, self._host.settings)
+        if publication.messages:
+            await self._retrying(
+                "checkpoint", partial(self._store.store_allocations, publication.allocations)
+            )
+            await self._retrying("publish", partial(self._host.sender.send, publication.messages))
+        return publication
 
     async def _checkpoint(self, publication: Publication) -> None:
+        """Store the state, the offset and what cannot be published yet. They take effect together."""
         store, changes, size = self._store, self._loaded.changes(), 0
         while True:
             fields = await self._step(changes.__next__)
