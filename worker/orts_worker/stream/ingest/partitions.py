@@ -18,7 +18,7 @@ class PartitionReader:
     """How far ingest has read one event partition, in offsets and in event time."""
 
     partition: TopicPartition
-    # All before `reported` is in the shard log, and all before `position` has been fetched.
+    # All before `reported` is in the shard log or on its way, and all before `position` has been fetched.
     reported: int
     position: int
     lag: int | None = None

@@ -64,8 +64,9 @@ class Ingest(Service):
         self._pace = Pace(self._longest_silence)
         self._reports = Reports(self._longest_silence)
         self._committer = OffsetCommitter()
-        # The latest report, which gives where it lies in each shard's log, and where the one before lies.
+        # The latest report, which may still be on its way. Its result is its offset in each shard's log.
         self._sending: asyncio.Future[dict[int, int]]
+        # The offsets of the report before it.
         self._sent_before: dict[int, int] = {}
         vitals.waiting["ingest"] = "joining the ingest group"
 
