@@ -37,6 +37,7 @@ def rest_ms(pace, marks, spent=0):
         (marks(CLOSING - 100 * MILLISECOND, age=60 * MILLISECOND), 20),
         (marks(CLOSING - 100 * MILLISECOND, age=150 * MILLISECOND), 10),
         (marks(CLOSING + MILLISECOND), 150),
+        (marks(CLOSING + SECOND, age=300 * MILLISECOND), 0),
         (marks(CLOSING + SECOND, CLOSING - 100 * MILLISECOND), 50),
         (marks(CLOSING - MILLISECOND, records=0, delivered=False) + marks(CLOSING + SECOND), 150),
     ],

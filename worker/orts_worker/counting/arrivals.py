@@ -1,9 +1,10 @@
-"""From decoded events to the rows that a shard keeps, with numbers in place of names."""
+"""From decoded events to the rows that a shard keeps: numbers in place of names, and no repeats."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from orts_worker.counting.attribution import People, could_matter, is_remembered
 from orts_worker.counting.batch_tallies import Cell
 from orts_worker.counting.cells import Cells
 from orts_worker.counting.counters import Counter, Counters
@@ -17,9 +18,11 @@ from orts_worker.counting.table import (
     grouping_order,
     matching,
     narrowest,
+    shared_places,
 )
 from orts_worker.counting.terms import CountingRules
 from orts_worker.messages.events import Events, Rows, hash_ids
+from orts_worker.messages.times import SECOND
 
 _NOBODYS = (-1, 0, 0, 0)
 
@@ -129,3 +132,21 @@ def _identified(rows: Rows) -> Table:
         return Table(unit=unit.copy())
     signed_in = (account != 0) & (account != unit)
     return Table(unit=np.where(signed_in, account, unit), device=unit * signed_in)
+
+
+def useful(exposures: Table, held: People, terms: CountingRules, counters: Counters) -> Table:
+    """Drop the exposures that are repeats whatever comes later."""
+    if held.remembered:
+        by_id = (rows.replace(person=rows["place"]) for rows in (exposures, held.remembered))
+        # A signed-in one is kept, since its account may turn out to be many people's.
+        known = is_remembered(next(by_id), next(by_id), terms) & (exposures["device"] == 0)
+        exposures = exposures.where(~known)
+    rivals = shared_places(np.concatenate([exposures["place"], held.exposures["place"]]))
+    if not len(rivals := rivals[: rivals.searchsorted(len(exposures))]):
+        return exposures
+    # A batch starts less than its length before its earliest exposure.
+    earliest = counters[Counter.EARLIEST_EXPOSURE] - terms.longest_batch
+    none_forgotten = np.minimum(earliest, terms.final) + terms.remember - SECOND
+    kept = np.ones(len(exposures), np.bool_)
+    kept[rivals] = could_matter(exposures.take(rivals), held.exposures, terms, none_forgotten)
+    return exposures.where(kept)

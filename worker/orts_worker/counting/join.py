@@ -8,13 +8,11 @@ import numpy as np
 from msgspec import Struct
 
 from orts_worker.counting import runs
-from orts_worker.counting.arrivals import conversion_rows, count_conversions, exposure_rows, unseen
+from orts_worker.counting.arrivals import conversion_rows, count_conversions, exposure_rows, unseen, useful
 from orts_worker.counting.attribution import (
     Contribution,
     People,
     attribute,
-    could_matter,
-    is_remembered,
     lumped,
 )
 from orts_worker.counting.counters import Counter, Counters
@@ -29,7 +27,6 @@ from orts_worker.counting.table import (
     distinct,
     is_among,
     places_in_union,
-    shared_places,
 )
 from orts_worker.counting.tallies import Tallies, as_changes, metrics_in, net
 from orts_worker.counting.terms import CountingRules
@@ -168,7 +165,8 @@ class Join:
             if not len(suspects := units.identity.implausible(graph, exposed)):
                 break
             self.distrust(suspects)
-        exposures, conversions = self._useful(exposures, held), unseen(conversions, held.conversions)
+        exposures = useful(exposures, held, terms, self.counters)
+        conversions = unseen(conversions, held.conversions)
         if not (exposures or conversions or news):
             return
         old = touched(held, graph, People(exposures, NO_ROWS, conversions), places[2], terms)
@@ -195,7 +193,7 @@ class Join:
         trusted = identity.distrusted
         # Look ahead to the graph without them, in which a device may have passed to another account.
         identity.distrusted = distinct(np.concatenate([trusted, ids]))
-        affected = distinct(np.concatenate([identity.graph(affected).ids, self._devices_of(ids)]))
+        affected = distinct(np.concatenate([identity.graph(affected).ids, self.units.devices_of(ids)]))
         affected, identity.distrusted = identity.graph(affected).ids, trusted
         before = self.contributions(affected, -1)
         self.units.distrust(ids)
@@ -298,26 +296,3 @@ class Join:
             returned[person[time - first.take(person) >= gap]] = True
             found.append(graph.ids[returned.take(graph.after)])
         return distinct(np.concatenate(found))
-
-    def _devices_of(self, accounts: Column) -> Column:
-        rows = self.units.exposures.lookup(accounts), self.units.conversions.lookup(accounts)
-        devices: Column = np.concatenate([each["device"].astype(np.uint64) for each in rows])
-        return devices.compress(devices != 0)
-
-    def _useful(self, exposures: Table, held: People) -> Table:
-        """Drop the exposures that are repeats whatever comes later."""
-        terms = self.terms
-        if held.remembered:
-            by_id = (rows.replace(person=rows["place"]) for rows in (exposures, held.remembered))
-            # A signed-in one is kept, since its account may turn out to be many people's.
-            known = is_remembered(next(by_id), next(by_id), terms) & (exposures["device"] == 0)
-            exposures = exposures.where(~known)
-        rivals = shared_places(np.concatenate([exposures["place"], held.exposures["place"]]))
-        if not len(rivals := rivals[: rivals.searchsorted(len(exposures))]):
-            return exposures
-        # A batch starts less than its length before its earliest exposure.
-        earliest = self.counters[Counter.EARLIEST_EXPOSURE] - terms.longest_batch
-        none_forgotten = np.minimum(earliest, terms.final) + terms.remember - SECOND
-        useful = np.ones(len(exposures), np.bool_)
-        useful[rivals] = could_matter(exposures.take(rivals), held.exposures, terms, none_forgotten)
-        return exposures.where(useful)

@@ -60,6 +60,11 @@ class Units:
             rows = rows.with_sparse(device=rows["device"] * ~back)
         return rows.by_unit()
 
+    def devices_of(self, accounts: Column) -> Column:
+        rows = self.exposures.lookup(accounts), self.conversions.lookup(accounts)
+        devices: Column = np.concatenate([each["device"].astype(np.uint64) for each in rows])
+        return devices.compress(devices != 0)
+
     def distrust(self, ids: Column) -> None:
         self.identity.distrusted = distinct(np.concatenate([self.identity.distrusted, ids]))
         for runs in (self.exposures, self.conversions):

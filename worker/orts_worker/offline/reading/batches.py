@@ -28,7 +28,7 @@ _SERIES = ("experiment", "metric", "segment", "arm")
 _KEYS = {"row": pl.Int64, "time": pl.Int64, **dict.fromkeys(_SERIES, pl.String)}
 
 
-class _Saved(msgspec.Struct):
+class _CountsMessage(msgspec.Struct):
     """A counts message, or one of the audit log, which calls its time `start`."""
 
     experiment: Name | int
@@ -138,7 +138,7 @@ def _rows_of_messages(messages: Mapping[int, dict[str, Any]], notes: ReadingNote
     kept: dict[tuple[str, int], tuple[int, UpstreamBatch]] = {}
     for row, message in messages.items():
         try:
-            saved = msgspec.convert(message, _Saved)
+            saved = msgspec.convert(message, _CountsMessage)
             batch = _as_counts(row, saved)
         except (msgspec.ValidationError, InvalidInput) as error:
             notes.record([row], f"not a sound batch: {error}")
@@ -196,7 +196,7 @@ def _as_batches(rows: pl.DataFrame, notes: ReadingNotes) -> list[UpstreamBatch]:
     return list(batches.values())
 
 
-def _as_counts(row: int, saved: _Saved) -> UpstreamBatch:
+def _as_counts(row: int, saved: _CountsMessage) -> UpstreamBatch:
     time = parse_time(saved.time or saved.start)
     if not ORIGIN <= time < HORIZON:
         raise InvalidInput(f"the time is {'before 2000' if time < ORIGIN else 'after 2999'}")

@@ -80,7 +80,9 @@ class Pace:
         growth = min(_GROWTH, _ROUND_RECORDS / max(records, 1))
         self._usual = min(max(self._usual * growth, _BUSY_ROUND), self._longest)
         length = min(max(self._to_next_close(reports, began) / 2, _SHORTEST_ROUND), self._usual)
-        return max(0, length - max(0, now - began))
+        # aiokafka fetches a round ahead, so after a long round most of what has come is still unread.
+        fetched_at = min((report.drained_at or began for report in reports), default=began)
+        return max(0, length - max(0, now - min(began, fetched_at + self._usual)))
 
     def nears_a_close(self, reports: Collection[ProgressReport], now: int) -> bool:
         return self._to_next_close(reports, now) < 4 * _BUSY_ROUND
