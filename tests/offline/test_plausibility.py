@@ -92,6 +92,8 @@ def test_two_running_totals_of_one_day_are_not_added_unasked(write, replay):
         "variant,visitors,conversions\nA,1000,5\nB,1000,7\n",
         "variant,sent,clicked\nA,1000,5\nB,1000,7\n",
         "variant,visitors,# converted\nA,1000,5\nB,1000,7\n",
+        "variant,users,converted\nA,1000,50\nB,1000,70\n",
+        "variant,users,purchased\nA,500,20\nB,480,31\nC,510,25\n",
         "variant,visitors,converted\nA,40,4\nB,40,9\n",
         "variant,visitors,converted\nA,9000,90\nB,1000,11\n",
         daily("success", lambda visitors, percent: visitors * percent // 100),

@@ -24,6 +24,8 @@ _SURELY_COUNTS, _LIKELY_COUNTS, _HARDLY_COUNTS = -4, -1.5, 4.5
 _DRIFT, _DIFFERENCE = 0.15, 0.4
 # Hardly any site converts a lower percentage of its visitors.
 _LOWEST_PERCENTAGE = 0.1
+# Few convert a higher one, so larger numbers under a word for people, such as `converted`, are people.
+_HIGH_PERCENTAGE = 15
 _ORDER = r"(?i)order|transaction|invoice"
 _NO_PERSON = re.compile(_ORDER + r"|product|item|sku|line|store|qty|quantity|price|total")
 # The tiers of headers after this one name devices, sessions and the like.
@@ -66,6 +68,8 @@ def _sign_of_percentages(table: InputTable, rows: pl.DataFrame, role: str) -> st
     too_few = rate < _LOWEST_PERCENTAGE and odds > _LIKELY_COUNTS and "impr" not in over
     if too_few and (either or plain(header) in ("conversions", "successes")):
         return f"as a count it would mean that only {rate:.2g}% convert"
+    if plain(header).endswith("ed") and rows.select(_conversions.mean()).item() > _HIGH_PERCENTAGE:
+        return None
     # No whole number of 40 visitors is 4% of them.
     nearest = 100 * (_conversions * _exposures / 100).round() / _exposures
     if either and not has_rate and rows.select(((nearest - _conversions).abs() <= 0.5).all()).item():
