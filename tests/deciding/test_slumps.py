@@ -10,6 +10,7 @@ from orts_worker.deciding.batch import Batch
 from orts_worker.deciding.guard import recorded
 from orts_worker.messages.definitions import Rules
 from orts_worker.messages.goals import Metric
+from orts_worker.messages.outputs import Advice
 from orts_worker.messages.shares import ShareLimit
 from orts_worker.views.findings import findings
 from tests.deciding.desk import Desk, at, tallies
@@ -185,6 +186,31 @@ def test_a_breach_that_is_only_held_undoes_a_conclusion_but_not_one_made_in_spit
     shop.carry_out(Conclude("B"))
     assert shop.trade(4, {"B": 1.5}).breached == ["B"]
     assert shop.allocation.shares["B"] == 1
+    assert "would hold back the winner “B”" in findings(shop.allocation)[0].text
+
+
+def test_a_held_leader_has_no_other_arm_dropped_and_is_not_said_to_await_data():
+    shop = Shop(rules=Rules(act=True, hold=2))
+    assert shop.trade(8, {"B": 1.5}).breached == ["B"]
+    assert list(shop.allocation.shares.values()) == pytest.approx([1 / 3] * 3)
+    assert shop.allocation.advice == Advice(withheld="B leads, but is beyond the margin on m")
+
+
+def test_arms_that_were_dropped_come_back_when_the_arm_that_beat_them_is_held_for_a_breach():
+    shop = Shop(rules=Rules(act=True, hold=1))
+    shop.trade(3, {"B": 1.5}, {"B": 1.1 / 1.5})
+    assert shop.allocation.arms["C"].state == "dropped"
+    assert shop.trade(6, {"B": 1.5}).held == ["B"]
+    assert list(shop.allocation.shares.values()) == pytest.approx([1 / 3] * 3)
+
+
+def test_a_dropped_arm_that_breaches_stays_dropped_and_is_not_said_to_be_disabled():
+    shop, sales = Shop(rules=Rules(act=True, hold=1)), {"B": 1.5, "C": 2.5}
+    shop.trade(3, sales, {"B": 1 / 1.5, "C": 0.44})
+    figures = shop.trade(6, sales, {"C": 0.44})
+    assert figures.breached == figures.held == ["B"]
+    assert shop.allocation.arms["B"].state == "dropped"
+    assert not any("disabled" in each.text for each in findings(shop.allocation))
 
 
 def test_a_restart_changes_nothing_during_a_review():

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from orts_worker.deciding.batch import Batch
 from orts_worker.deciding.guard import Clearance, Judgement, recorded
 from orts_worker.deciding.ledger import Ledger
@@ -65,6 +67,11 @@ def enforce_guards(steering: Steering, ledger: Ledger) -> Iterator[str]:
             if arm in arms and steering.can_disable(arm, arms):
                 steering.breach(arm, name)
                 yield f"the guard on {name} disabled {arm}: it is {_excess(name, ledger)}"
+    # A breach that is only held cannot win either, so the arms that it may have beaten come back.
+    shown = {arm for review in steering.reviews.values() for arm in review.shown}
+    if shown.difference(steering.dropped) and (back := [arm for arm in steering.dropped if arm not in shown]):
+        steering.restore(back)
+        yield f"took back {', '.join(back)}, since a guard holds an arm that may have beaten them"
 
 
 def renew_clearances(steering: Steering, ledger: Ledger) -> None:
@@ -104,11 +111,16 @@ def promised_arms(ledger: Ledger) -> list[str]:
 
 
 def guarded_advice(advice: Advice, steering: Steering, ledger: Ledger) -> Advice:
-    """The advice, without a winner that a guard is still in doubt about."""
+    """The advice, without a winner that a guard has not cleared, or drops that a held arm may have caused."""
     definition, winner = ledger.definition, advice.winner
     reference = definition.arms[0]
+    if steering.held.difference(steering.dropped):
+        advice = replace(advice, drop=[])
     if winner in (None, reference):
         return advice
+    if breaches := [name for name, review in steering.reviews.items() if winner in review.shown]:
+        withheld = f"{winner} leads, but is beyond the margin on {listed(breaches, 5, str)}"
+        return Advice(drop=advice.drop, withheld=withheld)
     doubts = [
         f"{name} ({percent(definition.metrics[name].guard or 0)})"
         for name in ledger.guarded
@@ -139,7 +151,7 @@ def metric_figures(steering: Steering, ledger: Ledger) -> dict[str, MetricFigure
             window=metric.window or definition.window,
             guard=metric.guard,
             breached=[arm for arm in definition.arms if arm in breached],
-            held=[arm for arm in rivals if arm in held],
+            held=[arm for arm in definition.arms if arm in shown or (arm in held and arm in rivals)],
             excused=[arm for arm in rivals if arm in excused],
             in_doubt=[arm for arm in rivals if arm not in decided] if learner.guard else [],
             batches=learner.batches,

@@ -131,15 +131,17 @@ def _guards(allocation: Allocation) -> Iterator[Finding]:
         if more := disabled[_MOST_IN_FULL:]:
             yield Finding("warning", f"{guard} also disabled {names(more)}.")
         for arm in [arm for arm in metric.held if arm in metric.breached][:_MOST_IN_FULL]:
+            does = "would hold back the winner" if arm == allocation.winner else "holds back"
             text = (
-                f"{guard} holds back {quoted(arm)}: it is more than {margin}, but converts more too. "
+                f"{guard} {does} {quoted(arm)}: it is more than {margin}, but converts more too. "
                 f"Either more conversions bring more of that, or {reference} is partly broken."
             )
             disable = command("disable", allocation.experiment, "--arm", arm)
             advice = f"If {reference} is sound, widen the margin or disable the arm."
             yield Finding("warning", text, NextStep(advice, [disable]))
         if suspects := [arm for arm in metric.held if arm not in metric.breached]:
-            yield Finding("note", f"{guard} holds back {names(suspects)}, which may be more than {margin}.")
+            does = "suspects" if allocation.winner else "holds back"
+            yield Finding("note", f"{guard} {does} {names(suspects)}, which may be more than {margin}.")
         if metric.excused:
             text = f"{guard} judges {names(metric.excused)} per conversion, since {reference} has slumped."
             yield Finding("warning", f"{text} It may be partly broken.")
