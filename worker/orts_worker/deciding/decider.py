@@ -16,6 +16,7 @@ from orts_worker.deciding.actions import SteeringAction
 from orts_worker.deciding.batch import Batch
 from orts_worker.deciding.carrying_out import carry_out
 from orts_worker.deciding.ledger import Ledger
+from orts_worker.deciding.message import allocation_of
 from orts_worker.deciding.segments.rows import Routes, widened
 from orts_worker.deciding.served import Timeline
 from orts_worker.deciding.state import DeciderState
@@ -24,9 +25,9 @@ from orts_worker.messages.changes import describe_changes
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.goals import GOAL
 from orts_worker.messages.limits import MAX_ARM_SLOTS
-from orts_worker.messages.outputs import Allocation, ArmFigures, Change, ClosedBatch, ShareRange
-from orts_worker.messages.shares import can_take_all, limits_among
-from orts_worker.messages.times import parse_duration, to_datetime
+from orts_worker.messages.outputs import Allocation, Change, ClosedBatch
+from orts_worker.messages.shares import can_take_all
+from orts_worker.messages.times import to_datetime
 
 _HISTORY_KEPT = 50
 _LEAST_TIMELINE = 256
@@ -215,39 +216,7 @@ class Decider:
 
     def allocation(self) -> Allocation:
         """The message as of the last decision, without `open` and `events`, which counting knows."""
-        state, definition, steering = self.state, self.definition, self.state.steering
-        learner = self._ledger.learner
-        allocation = Allocation(
-            experiment=self.key,
-            version=state.version,
-            time=to_datetime(state.decided_at),
-            status=steering.status(definition, state.decided_at),
-            shares=state.shares,
-            segments=state.segments,
-            metrics=automatic.metric_figures(steering, self._ledger),
-            provisional=steering.automatic and learner.provisional,
-            winner=steering.winner,
-            policy=definition.policy,
-            reward=definition.reward,
-            better=definition.better,
-            input=definition.input,
-            window=max((metric.window or "0" for metric in definition.measured.values()), key=parse_duration),
-            attributes=definition.attributes,
-            description=definition.description,
-            owner=definition.owner,
-            history=state.history,
-        )
-        learner.describe(allocation)
-        allocation.advice = automatic.guarded_advice(allocation.advice, steering, self._ledger)
-        if steering.winner is None:
-            limits = limits_among(state.live, definition.share_limits, definition.arms[0])
-            allocation.limits = {arm: ShareRange(*ends) for arm, ends in limits.items()}
-        live = set(state.live)
-        for arm in (arm for arm in (*definition.arms, *state.retiring) if arm not in live):
-            figures = allocation.arms.setdefault(arm, ArmFigures())
-            removed, disabled = arm in state.retiring, arm in steering.disabled
-            figures.state = "removed" if removed else "disabled" if disabled else "dropped"
-        return allocation
+        return allocation_of(self.key, self.state, self._ledger)
 
     def _step(self, tallies: BatchTallies, now: int, upstream: bool) -> Learn:
         definition, start = self.definition, tallies.start

@@ -25,7 +25,9 @@ from orts_worker.messages.outputs import Advice, Allocation, ArmFigures, Checks,
 from orts_worker.messages.segments import SegmentShares
 
 
-class _Saved(Struct):
+class _SavedLearner(Struct):
+    """A learner as it is stored."""
+
     definition: Definition
     live: tuple[str, ...]
     findings: Findings
@@ -37,7 +39,7 @@ class _Saved(Struct):
     lifts: Lifts | None = None
 
 
-_DECODER = msgpack.Decoder(_Saved)
+_DECODER = msgpack.Decoder(_SavedLearner)
 
 
 class Learner:
@@ -221,7 +223,7 @@ class Learner:
     def dump(self) -> bytes:
         """The whole state. `load` goes on from it bit for bit."""
         models, ahead = self._models, self._preview.ahead
-        saved = _Saved(
+        saved = _SavedLearner(
             self._definition,
             self._live,
             self._findings,

@@ -26,7 +26,9 @@ from orts_worker.messages.outputs import Advice, Allocation, ArmFigures
 from orts_worker.messages.segments import Breakdown, Segmentation, SegmentShares
 
 
-class _Saved(Struct):
+class _SavedSegmentedLearner(Struct):
+    """A segmented learner as it is stored. `pooled` is the plain learner's dump."""
+
     pooled: bytes
     results: SavedResults
     ahead: SavedResults | None
@@ -169,11 +171,11 @@ class SegmentedLearner(Learner):
 
     def dump(self) -> bytes:
         ahead = self._results_ahead.saved() if self._results_ahead else None
-        return msgpack.encode(_Saved(super().dump(), self.results.saved(), ahead))
+        return msgpack.encode(_SavedSegmentedLearner(super().dump(), self.results.saved(), ahead))
 
     @classmethod
     def load(cls, data: bytes) -> Self:
-        saved = msgpack.decode(data, type=_Saved)
+        saved = msgpack.decode(data, type=_SavedSegmentedLearner)
         learner = super().load(saved.pooled)
         learner.results = CellResults.load(saved.results)
         learner._results_ahead = CellResults.load(saved.ahead) if saved.ahead else None

@@ -40,6 +40,8 @@ class Overall(NamedTuple):
 
 
 class SavedResults(Struct):
+    """`CellResults` as they are stored, with their arrays as little-endian floats."""
+
     policy: dict[str, Any]
     sums: bytes
     banked: bytes
