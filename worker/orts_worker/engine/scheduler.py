@@ -25,7 +25,7 @@ _INBOX_ROWS = 50_000
 _INBOX_AGE = 2 * SECOND
 # This many rows are counted as they come, this long before a deadline in event time, so that few are left.
 # Any later, and counting them would hold up the events that pass it.
-_ROWS_BEFORE_DEADLINE, _DEADLINE_LEAD = 8_000, range(130 * MILLISECOND, SECOND)
+_ROWS_BEFORE_DEADLINE, _DEADLINE_LEAD = 14_000, range(130 * MILLISECOND, SECOND)
 _PREVIEW_INTERVAL_IN_CATCH_UP = MINUTE
 # After a lull, one partition passes a period's end just before the rest, and a preview then is wasted.
 _WAIT_FOR_SLOWER_PARTITIONS = 2 * SECOND
