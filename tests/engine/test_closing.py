@@ -9,16 +9,16 @@ from tests.plain import HOUR, T0
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_waiting_events_are_counted_just_before_a_period_ends(restart):
-    rig = Rig(now=T0 + HOUR - 1_000)
+    rig = Rig(now=T0 + HOUR - 1_500)
     rig.apply("x")
-    rig.send(visitors("x", T0, A=(1, 0)), T0 + HOUR - 1_000)
-    rig.send(visitors("x", T0 + 1, A=(4_000, 100), B=(4_000, 100)), T0 + HOUR - 800)
+    rig.send(visitors("x", T0, A=(1, 0)), T0 + HOUR - 1_500)
+    rig.send(visitors("x", T0 + 1, A=(7_000, 100), B=(7_000, 100)), T0 + HOUR - 1_200)
     if restart:
         rig.restart()
     progress = rig.shard.experiments["x"].progress
     assert progress().events.exposures == 1
     rig.advance(T0 + HOUR - 400)
-    assert progress().events.exposures == 8_001
+    assert progress().events.exposures == 14_001
 
 
 def test_an_idle_experiments_learner_is_not_encoded_again(monkeypatch):
