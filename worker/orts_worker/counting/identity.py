@@ -112,10 +112,16 @@ class Identity:
             return Graph(ids, alone, alone, NO_ROWS)
         links = Table.concatenate(found)
         links = links.replace(place=ids.searchsorted(links["unit"]))
-        after = _components(ids, links.where(links["joins"]))
-        return Graph(
-            ids, _components(ids, links.where(links["joined_before"])) if news else after, after, links
-        )
+        (joining,) = (links["joins"] | links["joined_before"]).nonzero()
+        left, right = links["place"].take(joining), ids.searchsorted(links["other"].take(joining))
+
+        def people(column: str) -> Index:
+            used = links[column].take(joining)
+            return _components(len(ids), left.compress(used), right.compress(used))
+
+        after = people("joins")
+        before = people("joined_before") if news else after
+        return Graph(ids, before, after, links)
 
     def add(self, news: Table, graph: Graph, last_used: Column) -> None:
         """Keep the news, and renew the links of people whose ids were last used at these times, or at 0."""
@@ -223,9 +229,9 @@ def _joins(links: Table, among: Mask | None) -> Mask:
     return joins
 
 
-def _components(ids: Column, links: Table) -> Index:
-    """For each id, the lowest place of any id that the links connect it to."""
-    person, left, right = np.arange(len(ids)), links["place"], ids.searchsorted(links["other"])
+def _components(size: int, left: Index, right: Index) -> Index:
+    """For each place, the lowest that these pairs of places connect it to."""
+    person = np.arange(size)
     while (apart := left != right).any():
         left, right = left[apart], right[apart]
         np.minimum.at(person, np.maximum(left, right), np.minimum(left, right))

@@ -99,13 +99,11 @@ class Decoder:
         while True:
             parsed = Parsed(wants.layout, wants.vocabulary.parse, self._registry)
             timestamps, headers = list[Integers](), list[Any]()
-            size = 0
             for piece in left:
                 parsed.add(piece.values)
                 timestamps.append(piece.timestamps)
                 headers += piece.headers if piece.headers and wants.needs_headers else ()
-                size += len(piece.values) * len(piece.values[0] or b"")
-                if len(parsed.structs) >= _BLOCK or size >= _BLOCK_BYTES:
+                if len(parsed.structs) >= _BLOCK or parsed.size >= _BLOCK_BYTES:
                     break
             if not parsed.structs:
                 return

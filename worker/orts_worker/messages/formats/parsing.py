@@ -25,6 +25,8 @@ class Parsed:
 
     def __init__(self, layout: KeysInUse, parse: Callable[[bytes], Any], registry: Registry) -> None:
         self.structs: list[Any] = []
+        # Of the records, in bytes.
+        self.size = 0
         # The cause for each row whose struct is not to be used.
         self.causes: dict[int, str] = {}
         # The value of each row that `parse`, which reads only the usual records, has refused.
@@ -32,8 +34,10 @@ class Parsed:
         self._layout, self._parse, self._registry = layout, parse, registry
 
     def add(self, values: Sequence[bytes | None]) -> None:
-        texts = [value if value and len(value) <= MAX_RECORD_BYTES else b"" for value in values]
-        start = len(self.structs)
+        start, texts = len(self.structs), values
+        self.size += (size := sum(map(len, filter(None, values))))
+        if size > MAX_RECORD_BYTES:
+            texts = [value if value and len(value) <= MAX_RECORD_BYTES else b"" for value in values]
 
         def defer(place: int) -> Any:
             self.unusual[start + place] = values[place]
