@@ -166,6 +166,10 @@ def _review(name: str, steering: Steering, ledger: Ledger) -> Review | None:
     guard = ledger.metrics[name].model.guard
     if not (guard and guard.terms.more_is_worse and ledger.definition.better == "higher"):
         return None
+    metric, goal = ledger.definition.measured[name], ledger.definition.measured[GOAL]
+    if metric.goal and metric.measures_as(goal):
+        # The goal's own conversions would explain any rise in themselves.
+        return None
     last = steering.reviews.get(name)
     return last if last and last.terms == guard.terms else Review(guard.terms)
 
