@@ -48,7 +48,7 @@ async def test_a_definition_that_comes_with_a_fetch_goes_first_and_gets_its_goal
     fetched = RecordBatches(PARTITION, range(1), [(0, 1, memoryview(builder.build()))])
     reader = PartitionReader(PARTITION, 0, 1)
     await forwarder.take({PARTITION: [fetched]}, {PARTITION: reader})
-    await forwarder.send([reader.take_report()], {"events": 1})
+    await forwarder.send([reader.take_report()], {"events": 1}, lambda: None)
 
     first, chunk = sent
     assert (first, as_events(chunk.loads).conversions["value"].tolist()) == (define, [12])

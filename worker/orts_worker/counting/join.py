@@ -9,25 +9,13 @@ from msgspec import Struct
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import conversion_rows, count_conversions, exposure_rows, unseen, useful
-from orts_worker.counting.attribution import (
-    Contribution,
-    People,
-    attribute,
-    lumped,
-)
+from orts_worker.counting.attribution import Contribution, People, attribute, lumped
 from orts_worker.counting.counters import Counter, Counters
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.identity import as_links
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import (
-    NO_ROWS,
-    Column,
-    Table,
-    distinct,
-    is_among,
-    places_in_union,
-)
+from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among, places_in_union
 from orts_worker.counting.tallies import Tallies, as_changes, metrics_in, net
 from orts_worker.counting.terms import CountingRules
 from orts_worker.counting.units import Units, as_people, last_used, touched

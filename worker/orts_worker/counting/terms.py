@@ -94,9 +94,8 @@ class CountingRules:
 
     def start_of(self, era: Index, time: Column) -> Column:
         """The start of each time's batch."""
-        starts: Column = np.maximum(
-            self.batch_of(era, time) * self._batch_length(era), self._era_starts.take(era)
-        )
+        batch = self._batch_length(era)
+        starts: Column = np.maximum(time // batch * batch, self._era_starts.take(era))
         return starts
 
     def length_of(self, era: Index, start: Column) -> Column:

@@ -119,18 +119,21 @@ class Guard(Struct):
 
     def pardon(self, arm: str, until: int) -> None:
         """Judge the arm anew, on batches that start after `until`."""
-        self.bets.pop(arm, None)
-        self.spans = self.spans and self.spans.without(arm)
+        self._drop_evidence(arm)
         self.pardoned[arm] = until
 
     def forget(self, arm: str) -> None:
-        self.pardon(arm, -1)
-        del self.pardoned[arm]
+        self._drop_evidence(arm)
+        self.pardoned.pop(arm, None)
         if arm == self.terms.reference:
             self.bets, self.spans = {}, self.new(self.terms).spans
 
     def standing(self, arm_count: int) -> Judgement:
         return judge(self.bets, arm_count)
+
+    def _drop_evidence(self, arm: str) -> None:
+        self.bets.pop(arm, None)
+        self.spans = self.spans and self.spans.without(arm)
 
     def _bet(self, batches: Comparisons) -> None:
         steps = np.ones(1)

@@ -30,8 +30,6 @@ class Inbox:
 
     def add(self, chunk: Chunk, watermark: Watermark) -> list[tuple[str, UpstreamBatch]]:
         """Take the events that the shard has not seen. Return the new counts, with their topics."""
-        for report in chunk.reports:
-            watermark.forget_replaced(report)
         counts = []
         for load in chunk.loads:
             if (seen := _seen_before(load.topic, chunk, watermark)) is not None:

@@ -131,6 +131,8 @@ class Shard:
 
     def _take(self, chunk: Chunk) -> None:
         head = self.head
+        for report in chunk.reports:
+            head.watermark.forget_replaced(report)
         counts = self._scheduler.inbox.add(chunk, head.watermark)
         # Workers' clocks differ, so their times are put on the log's.
         reports = [report.later_by(head.now - chunk.time) for report in chunk.reports]

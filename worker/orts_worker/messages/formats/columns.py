@@ -37,7 +37,7 @@ def attempt(function: Callable[[Any], T], values: Iterable[Any], recover: Callab
             # `extend` keeps what came before a failure, and `calls` resumes after it.
             results.extend(calls)
             return results
-        except (TypeError, ValueError, OverflowError, RecursionError):
+        except (ValueError, OverflowError, RecursionError):
             results.append(recover(len(results)))
 
 

@@ -36,7 +36,7 @@ class Parsed:
     def add(self, values: Sequence[bytes | None]) -> None:
         start, texts = len(self.structs), values
         self.size += (size := sum(map(len, filter(None, values))))
-        if size > MAX_RECORD_BYTES:
+        if size > MAX_RECORD_BYTES or not all(values):
             texts = [value if value and len(value) <= MAX_RECORD_BYTES else b"" for value in values]
 
         def defer(place: int) -> Any:

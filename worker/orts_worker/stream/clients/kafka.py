@@ -1,14 +1,13 @@
 """Kafka clients with safe settings. aiokafka's own defaults can lose or repeat records."""
 
 import asyncio
-import random
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
-from aiokafka.partitioner import murmur2
+from aiokafka.partitioner import DefaultPartitioner
 
 from orts_worker.connections.consumer import Consumer
 from orts_worker.messages.times import MILLISECOND
@@ -25,8 +24,7 @@ SEND_SECONDS = 30.0
 _BATCH_BYTES = 256 << 10
 _STOP_SECONDS = 1.0
 
-# Keys are experiments, and hashing one costs as much as the rest of its send.
-_hash = lru_cache(1 << 14)(murmur2)
+_choose_partition = DefaultPartitioner()
 
 
 class Outgoing(NamedTuple):
@@ -78,8 +76,14 @@ async def start_producer(settings: Settings) -> AIOKafkaProducer:
 def partition_of(key: bytes | None, partitions: list[int], available: list[int]) -> int:
     """Choose as Kafka's own producer does."""
     if key is None:
-        return random.choice(available or partitions)
-    return int(partitions[(_hash(key) & 0x7FFFFFFF) % len(partitions)])
+        return int(_choose_partition(key, partitions, available))
+    return partitions[_place_of(key, len(partitions))]
+
+
+@lru_cache(1 << 14)
+def _place_of(key: bytes, count: int) -> int:
+    """Keys are experiments, and hashing one costs as much as the rest of its send."""
+    return int(_choose_partition(key, range(count), ()))
 
 
 class Sender:

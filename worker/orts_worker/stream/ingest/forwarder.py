@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from aiokafka import TopicPartition
@@ -94,11 +94,11 @@ class Forwarder:
         await self._threads.run(partial(self._hold, readings, sources))
 
     def send(
-        self, reports: list[ProgressReport], partitions: dict[str, int]
+        self, reports: list[ProgressReport], partitions: dict[str, int], on_sent: Callable[[], None]
     ) -> asyncio.Future[dict[int, int]]:
-        """Send all that is held. The result is where each shard's chunk lies in its log.
+        """Send all that is held, and then call `on_sent`.
 
-        `partitions` counts those of each event topic.
+        The result is where each shard's chunk lies in its log. `partitions` counts those of each event topic.
         """
         limits, now = IdleLimits(self._settings.idle, self._settings.outage), wall.now()
         chunks = [Chunk(now, limits, partitions, reports, loads) for loads in with_links_merged(self._loads)]
@@ -110,7 +110,9 @@ class Forwarder:
         async def deliver() -> dict[int, int]:
             # These go first: with no commit to go by, the next reader starts after what the shards have had.
             await self._vitals.retrying("write rejected records", partial(self._sender.send, refusals))
-            return await self._send(list(enumerate(chunks)))
+            offsets = await self._send(list(enumerate(chunks)))
+            on_sent()
+            return offsets
 
         return asyncio.ensure_future(deliver())
 

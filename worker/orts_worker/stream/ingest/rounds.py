@@ -239,15 +239,13 @@ class Ingest(Service):
         for topic in self._settings.sources:
             own = [p.partition for p in sources if p.topic == topic]
             partitions[topic] = 1 + max([*own, *(member.consumer.partitions_for_topic(topic) or [0])])
-        sending = forwarder.send([source.take_report() for source in sources.values()], partitions)
+        reports = [source.take_report() for source in sources.values()]
         offsets = {partition: source.reported for partition, source in sources.items()}
 
-        async def acknowledged() -> dict[int, int]:
-            sent = await sending
+        def acknowledge() -> None:
             self._committer.acknowledged = offsets
-            return sent
 
-        self._sending = asyncio.ensure_future(acknowledged())
+        self._sending = forwarder.send(reports, partitions, acknowledge)
 
     def _is_awaited(self, forwarder: Forwarder, latest: _Round) -> bool:
         """Whether what we hold may bring a result, or end the wait of a command."""
