@@ -7,12 +7,15 @@ import sys
 
 import aiokafka
 import pytest
+import uvloop
 from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 from confluent_kafka import Producer
 from fastcrc import crc32
 
 from orts_worker.connections.consumer import Consumer
 from orts_worker.messages.errors import Failure
+from orts_worker.stream.clients.kafka import start_producer
+from orts_worker.stream.settings import Settings
 from tests.plain import HOUR, T0, conversion, exposure
 from tests.security.support import EXPERIMENTS
 from tests.servers import LocalKafka, wait_for
@@ -96,6 +99,27 @@ async def test_a_fetch_grows_with_the_size_of_the_records(servers, tmp_path, siz
                     megabytes.append(sum(len(data) for *_, data in own.batches) / 2**20)
     assert len(megabytes) > 2
     assert least < max(megabytes) < most
+
+
+@pytest.mark.parametrize("kind", ["consumer", "packed", "producer"])
+def test_a_client_gets_metadata_just_after_its_connections_are_lost(servers, kind):
+    async def brokers():
+        if kind == "producer":
+            own = await start_producer(Settings(kafka_brokers=(servers.kafka,)))
+            client = own.client
+        else:
+            own = Consumer(bootstrap_servers=servers.kafka, packed=kind == "packed")
+            await own.start()
+            client = own._client
+        try:
+            await client.fetch_all_metadata()
+            for connection in client._conns.values():
+                connection._writer.transport.abort()
+            return (await client.fetch_all_metadata()).brokers()
+        finally:
+            await own.stop()
+
+    assert len(uvloop.run(brokers())) == 1
 
 
 # A worker that meets damage in the definitions between a fetch and its decoding.

@@ -4,13 +4,14 @@ aiokafka does neither, and has no hook for them. So this changes its inside, for
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import aiokafka
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.client import ConnectionGroup
+from aiokafka.client import AIOKafkaClient, ConnectionGroup
 from aiokafka.errors import KafkaError
 
 from orts_worker.connections.errors import Truncated
@@ -37,6 +38,27 @@ def check_aiokafka() -> None:
         raise Failure(f"orts-worker needs aiokafka {_KNOWN_AIOKAFKA}x, and this is {aiokafka.__version__}")
 
 
+def replace_lost_connections(client: AIOKafkaClient) -> None:
+    """Keep one client from writing to a connection that has just been lost.
+
+    uvloop answers that with a RuntimeError, where aiokafka expects an OSError. It would end the task that
+    refreshes the metadata, unseen, and the client would then wait for it for ever.
+    """
+    connect = client._get_conn
+
+    async def connect_anew(node: object, **options: Any) -> Any:
+        for _ in range(2):
+            # The greeting of a new connection can meet the same error.
+            with suppress(RuntimeError):
+                connection = await connect(node, **options)
+                if connection is None or (connection._writer and not connection._writer.is_closing()):
+                    return connection
+                connection.close()
+        return None
+
+    client._get_conn = connect_anew
+
+
 class Consumer(AIOKafkaConsumer):  # type: ignore[misc]
     """Fetch with `getmany`. It returns all that lies before a loss, and then raises `Broken`.
 
@@ -48,6 +70,7 @@ class Consumer(AIOKafkaConsumer):  # type: ignore[misc]
         self._packed = options.pop("packed", False)
         super().__init__(**options)
         self._trails: dict[TopicPartition, Trail] = {}
+        replace_lost_connections(self._client)
         if self._packed:
             self._client._get_conn = partial(_connect_for_bulk, self._client._get_conn)
 
@@ -119,10 +142,9 @@ class Consumer(AIOKafkaConsumer):  # type: ignore[misc]
 async def _connect_for_bulk(connect: Callable[..., Any], node: object, **options: Any) -> Any:
     """Have a new connection for fetches read its answers without copying them."""
     connection = await connect(node, **options)
-    # aiokafka may give out a connection that has just been lost, and finds that out when it sends.
-    if connection and connection._writer and options.get("group") != ConnectionGroup.COORDINATION:
+    if connection and options.get("group") != ConnectionGroup.COORDINATION:
         transport = connection._writer.transport
-        if not (transport.is_closing() or isinstance(transport.get_protocol(), FrameProtocol)):
+        if not isinstance(transport.get_protocol(), FrameProtocol):
             on_frame = _rebound(connection._handle_frame, io=SimpleNamespace(BytesIO=FrameReader))
             transport.set_protocol(FrameProtocol(transport, on_frame))
     return connection
