@@ -1,10 +1,7 @@
 """The `orts-worker` command. Each command imports what it needs when it runs, so that --help is quick."""
 
-import atexit
-import gc
 import io
 import logging
-import os
 import sys
 from typing import Annotated
 
@@ -14,6 +11,7 @@ from orts_worker import __version__
 from orts_worker.cli import backfill, backup, demo, deployment, doctor, files, simulate, steering
 from orts_worker.cli.options import CommandFunction
 from orts_worker.messages.errors import Failure
+from orts_worker.stream.process import tune_for_command
 
 app = typer.Typer(
     name="orts-worker",
@@ -54,13 +52,7 @@ def _overall(
 
 
 def main() -> None:
-    # Once glibc has freed a block this large, it reuses smaller ones instead of mapping new pages for each.
-    bytes(24 << 20)
-    # Imports and decoding make millions of objects that hold no cycles, and an exit need collect none.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
-    # The matrices are small, so more threads would only spin. It must be said before numpy loads.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    tune_for_command()
     # A failure reaches the user as one line of ours, not as the libraries' attempts.
     logging.getLogger().addHandler(silence := logging.NullHandler())
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,14 +1,10 @@
 """The Faust app that hosts a worker. It starts the services, stops them, and ends them all when one fails."""
 
 import asyncio
-import gc
-import signal
-import sys
 from contextlib import suppress
 
 import faust
 import faust.app
-import uvloop
 
 from orts_worker.client.compacted import follow_compacted
 from orts_worker.stream.deployment.control import Control, open_control
@@ -18,16 +14,13 @@ from orts_worker.stream.folding.shards import Shards
 from orts_worker.stream.http import listening, read_only_routes, worker_routes
 from orts_worker.stream.ingest.rounds import Ingest
 from orts_worker.stream.metrics.scrape import Metrics
+from orts_worker.stream.process import on_stop_signal, run_event_loop, tune_for_worker
 from orts_worker.stream.service import Service
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.threads import WorkThreads
 from orts_worker.stream.vitals import Vitals
 
 _SHUTDOWN_SECONDS = 8.0
-# Ingest makes and drops millions of objects that hold no cycles.
-_GC_THRESHOLD = 200_000
-# How long a busy thread may keep the interpreter from the event loop.
-_SWITCH_SECONDS = 0.002
 
 
 class _App(faust.App):
@@ -65,7 +58,7 @@ class _Worker(Service):
         routes += read_only_routes(self._settings, self._published)
         await self.add_async_context(listening(self._settings, routes))
         await self._ingest.introduce()
-        _tune_interpreter()
+        tune_for_worker()
 
     @Service.task
     async def _follow_allocations(self) -> None:
@@ -75,27 +68,19 @@ class _Worker(Service):
 
 def run_worker(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT, then checkpoint and return. An error in any service is raised."""
-    # Not `faust.Worker` or `uvloop.run`, which wait at the end for tasks of aiokafka's that never finish.
-    loop = uvloop.new_event_loop()
-    asyncio.set_event_loop(loop)
-    try:
-        with suppress(asyncio.CancelledError):
-            loop.run_until_complete(_host(settings))
-    finally:
-        loop.set_exception_handler(lambda *_: None)
-        sys.unraisablehook = lambda _: None
+    with suppress(asyncio.CancelledError):
+        run_event_loop(lambda: _host(settings))
 
 
 async def _host(settings: Settings) -> None:
-    loop, hosting = asyncio.get_running_loop(), asyncio.current_task()
+    hosting = asyncio.current_task()
     assert hosting
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, hosting.cancel)
+    on_stop_signal(hosting.cancel)
     # The connections outlast the app, and an error that passes through them gains the server's name.
     async with open_control(settings, create=True) as control:
         await check_eviction(control.redis)
         # With `env={}`, variables such as BROKER_URL do not override us.
-        app = _App(settings.name, env={}, loop=loop)
+        app = _App(settings.name, env={}, loop=asyncio.get_running_loop())
         app.add_dependency(_Worker(control))
         try:
             await app.start()
@@ -105,9 +90,3 @@ async def _host(settings: Settings) -> None:
         finally:
             # With a server away the last checkpoint cannot be made. The log still holds all that it would.
             await asyncio.wait([asyncio.ensure_future(app.stop())], timeout=_SHUTDOWN_SECONDS)
-
-
-def _tune_interpreter() -> None:
-    gc.freeze()
-    gc.set_threshold(_GC_THRESHOLD)
-    sys.setswitchinterval(_SWITCH_SECONDS)

@@ -1,13 +1,10 @@
 """Runs `serve`. It needs neither server in order to start, and waits out any outage."""
 
 import asyncio
-import gc
 import logging
-import signal
 from collections.abc import Iterator
 
 import msgspec
-import uvloop
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -23,6 +20,7 @@ from orts_worker.stream.clients.redis import open_redis
 from orts_worker.stream.deployment.store import Store
 from orts_worker.stream.folding.published import Published
 from orts_worker.stream.http import listening, read_only_routes
+from orts_worker.stream.process import on_stop_signal, run_event_loop, tune_for_serve
 from orts_worker.stream.serving.evaluator import Evaluator
 from orts_worker.stream.serving.exposure_format import exposure_topic
 from orts_worker.stream.serving.exposure_queue import ExposureQueue
@@ -57,16 +55,13 @@ class Server(Collector):
     async def run(self) -> None:
         """Answer until SIGTERM or SIGINT, and then hand the last exposures to Kafka."""
         settings, signalled = self._settings, asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        on_stop_signal(signalled.set)
         following = follow_compacted(settings.allocations_topic, self._published, **settings.kafka_options())
         loops = (signalled.wait(), following, self._sticky.run(), self._exposures.run())
         tasks = [asyncio.ensure_future(loop) for loop in loops]
         loading = asyncio.ensure_future(load_from_redis(settings, self._published))
         async with listening(settings, self._routes()):
-            # Small and frequent collections hold up no answer for long.
-            gc.freeze()
-            gc.set_threshold(700)
+            tune_for_serve()
             log.info("serving on %s, with exposures to %s", settings.http, self._topic)
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         loading.cancel()
@@ -130,13 +125,7 @@ class Server(Collector):
 
 
 def run_server(settings: Settings) -> None:
-    # Not `uvloop.run`, which waits at the end for every task. Some of aiokafka's may never finish.
-    loop = uvloop.new_event_loop()
-    asyncio.set_event_loop(loop)
-    try:
-        loop.run_until_complete(Server(settings).run())
-    finally:
-        loop.set_exception_handler(lambda *_: None)
+    run_event_loop(lambda: Server(settings).run())
 
 
 async def load_from_redis(settings: Settings, allocations: NewestAllocations[Allocation]) -> None:
