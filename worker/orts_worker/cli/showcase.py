@@ -153,8 +153,8 @@ def _news(allocation: Allocation) -> str:
     if allocation.segmentation and allocation.segmentation.summary:
         return allocation.segmentation.summary
     breaches = [
-        f"The guard on {name} disabled {formats.names(disabled)}."
+        f"The guard on {name} disabled {formats.names(metric.breached_outright)}."
         for name, metric in allocation.metrics.items()
-        if (disabled := [arm for arm in metric.breached if arm not in metric.held])
+        if metric.breached_outright
     ]
     return " ".join([*breaches, verdict(allocation).headline])

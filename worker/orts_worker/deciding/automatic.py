@@ -1,11 +1,14 @@
-"""What the guards and the rules do with nobody's help, and what they wait for."""
+"""Applies the guards and the drop and stop rules to an experiment's steering, with no command from anyone.
+
+The generators change `steering` as they are iterated, and yield each change in words for the history.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from orts_worker.deciding.batch import Batch
-from orts_worker.deciding.guard import Clearance, Judgement, recorded
+from orts_worker.deciding.guard import Clearance, Judgement, is_reviewed, recorded
 from orts_worker.deciding.ledger import Ledger
 from orts_worker.deciding.review import Review
 from orts_worker.deciding.steering import Steering
@@ -20,7 +23,7 @@ from orts_worker.messages.times import to_datetime
 def under_review(steering: Steering, ledger: Ledger) -> bool:
     """Whether `review_guards` has anything to do."""
     kept = any(each.arms or {*each.beyond} - {*steering.disabled} for each in steering.reviews.values())
-    return kept or any(_due(name, steering, ledger) for name in ledger.guarded)
+    return kept or any(_due_for_review(name, steering, ledger) for name in ledger.guarded)
 
 
 def review_guards(
@@ -33,11 +36,11 @@ def review_guards(
     definition, reviews = ledger.definition, {}
     until, batches = (ledger.goal.closed_until, {}) if open_batches is None else (HORIZON, open_batches)
     for name, learner in ledger.guarded.items():
-        guard, old = learner.guard, _review(name, steering, ledger)
+        guard, old = learner.guard, _last_review(name, steering, ledger)
         if not (old and guard and guard.spans):
             continue
         new = Review(old.terms)
-        if arms := _due(name, steering, ledger):
+        if arms := _due_for_review(name, steering, ledger):
             own = ledger.screened(name, batches.get(name, ()))
             spans = recorded(guard.spans, own, guard.terms.reference, guard.pardoned)
             goal = ledger.goal_spans(min(spans.starts, default=HORIZON), batches.get(GOAL, ()))
@@ -62,7 +65,7 @@ def enforce_guards(steering: Steering, ledger: Ledger) -> Iterator[str]:
     """Disable each arm that has breached a guard, even while paused or concluded, and say so."""
     arms = ledger.definition.arms
     for name in ledger.guarded:
-        for arm in _standing(name, steering, ledger).beyond:
+        for arm in _judgement(name, steering, ledger).beyond:
             # The last enabled arm must keep the traffic.
             if arm in arms and steering.can_disable(arm, arms):
                 steering.breach(arm, name)
@@ -75,9 +78,10 @@ def enforce_guards(steering: Steering, ledger: Ledger) -> Iterator[str]:
 
 
 def renew_clearances(steering: Steering, ledger: Ledger) -> None:
+    """Update which arms each guard has found to be within its margin. Only those may win."""
     steering.clearances = {
         name: steering.clearances.get(name, Clearance(guard.terms)).after(
-            guard.terms, _standing(name, steering, ledger)
+            guard.terms, _judgement(name, steering, ledger)
         )
         for name, learner in ledger.guarded.items()
         if (guard := learner.guard)
@@ -136,13 +140,14 @@ def guarded_advice(advice: Advice, steering: Steering, ledger: Ledger) -> Advice
 
 
 def metric_figures(steering: Steering, ledger: Ledger) -> dict[str, MetricFigures]:
+    """Each metric's entry in the allocation: its rates and lifts, and what its guard makes of each arm."""
     definition, figures = ledger.definition, {}
     rivals = [arm for arm in steering.live(definition.arms) if arm != definition.arms[0]]
     for name, journal in ledger.metrics.items():
         metric, learner = definition.measured[name], journal.model
         review = steering.reviews.get(name)
         held, shown, excused = (review.held, review.shown, review.excused) if review else ([], [], [])
-        breached = {*_standing(name, steering, ledger).beyond, *shown}
+        breached = {*_judgement(name, steering, ledger).beyond, *shown}
         breached.update(arm for arm, guard in steering.breached.items() if guard == name)
         decided = {*breached, *steering.cleared(name)}
         figures[name] = MetricFigures(
@@ -161,26 +166,26 @@ def metric_figures(steering: Steering, ledger: Ledger) -> dict[str, MetricFigure
     return figures
 
 
-def _review(name: str, steering: Steering, ledger: Ledger) -> Review | None:
-    """A guard's last review. It has none unless good conversions could bring more of a bad metric."""
+def _last_review(name: str, steering: Steering, ledger: Ledger) -> Review | None:
+    """A guard's last review. It is a blank one under new terms, and None if the guard gets no reviews."""
     guard = ledger.metrics[name].model.guard
-    if not (guard and guard.terms.more_is_worse and ledger.definition.better == "higher"):
-        return None
-    metric, goal = ledger.definition.measured[name], ledger.definition.measured[GOAL]
-    if metric.goal and metric.measures_as(goal):
-        # The goal's own conversions would explain any rise in themselves.
+    if not (guard and is_reviewed(name, ledger.definition)):
         return None
     last = steering.reviews.get(name)
     return last if last and last.terms == guard.terms else Review(guard.terms)
 
 
-def _due(name: str, steering: Steering, ledger: Ledger) -> list[str]:
-    review, enabled = _review(name, steering, ledger), set(ledger.definition.arms) - set(steering.disabled)
+def _due_for_review(name: str, steering: Steering, ledger: Ledger) -> list[str]:
+    review, enabled = (
+        _last_review(name, steering, ledger),
+        set(ledger.definition.arms) - set(steering.disabled),
+    )
     return review.due(ledger.metrics[name].model.standing, enabled) if review else []
 
 
-def _standing(name: str, steering: Steering, ledger: Ledger) -> Judgement:
-    review, standing = _review(name, steering, ledger), ledger.metrics[name].model.standing
+def _judgement(name: str, steering: Steering, ledger: Ledger) -> Judgement:
+    """What a guard finds, as corrected by its review."""
+    review, standing = _last_review(name, steering, ledger), ledger.metrics[name].model.standing
     return review.over(standing) if review else standing
 
 

@@ -19,7 +19,7 @@ from orts_worker.bandit.checks.stall import StallWatch
 from orts_worker.bandit.checks.waste import Waste
 from orts_worker.bandit.tally import Tally
 from orts_worker.deciding.batch import Batch
-from orts_worker.deciding.guard import recorded
+from orts_worker.deciding.guard import is_reviewed, recorded
 from orts_worker.deciding.lifts import add_to_totals
 from orts_worker.deciding.policies import scale_of
 from orts_worker.messages.definitions import Definition
@@ -91,9 +91,9 @@ class Findings(Struct):
             self.outages.update(batch.start, batch.arms, self.stalls)
 
     def compare(self, batch: Batch, definition: Definition) -> None:
-        """Record each arm beside the reference, while there is a guard that may ask."""
-        asks = any(each.guard is not None and each.better == "lower" for each in definition.metrics.values())
-        self.spans = recorded(self.spans, [batch], definition.arms[0], {}) if asks else Spans()
+        """Record each arm's conversions beside the reference's, while a guard's review may need them."""
+        needed = any(is_reviewed(name, definition) for name in definition.metrics)
+        self.spans = recorded(self.spans, [batch], definition.arms[0], {}) if needed else Spans()
 
     def for_watching(self) -> "Findings":
         """A copy whose `watch` leaves this one alone."""

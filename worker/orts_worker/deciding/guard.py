@@ -13,6 +13,7 @@ from orts_worker.bandit.checks.spans import Comparisons, Spans
 from orts_worker.bandit.inputs import Array
 from orts_worker.deciding.batch import Batch
 from orts_worker.messages.definitions import Definition
+from orts_worker.messages.goals import GOAL
 
 # The chance that a guard ever disables any of the arms that are within its margin.
 _FALSE_BREACH = 0.01
@@ -148,6 +149,16 @@ class Guard(Struct):
         before = [self.bets.get(arm, Bets()) for arm in batches.arms]
         after = zip(batches.arms, grown(before, payoffs, batches.looks), strict=True)
         self.bets |= {arm: bets for arm, bets in after if bets.looks}
+
+
+def is_reviewed(name: str, definition: Definition) -> bool:
+    """Whether a metric has a guard that could mistake more conversions for harm, and so gets a `Review`."""
+    metric, goal = definition.measured[name], definition.measured[GOAL]
+    # The goal's own conversions would explain any rise in themselves.
+    is_the_goal = metric.goal is not None and metric.measures_as(goal)
+    return (
+        metric.guard is not None and (metric.better, goal.better) == ("lower", "higher") and not is_the_goal
+    )
 
 
 def compared(batches: Sequence[Batch], reference: str, pardoned: Mapping[str, int]) -> Iterator[Comparisons]:

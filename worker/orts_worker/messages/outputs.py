@@ -136,6 +136,11 @@ class MetricFigures(Struct, kw_only=True):
     last: datetime | None = None
     arms: dict[str, MetricArm] = {}
 
+    @property
+    def breached_outright(self) -> list[str]:
+        """The breached arms that are not merely held. Each is disabled, unless it is the last enabled one."""
+        return [arm for arm in self.breached if arm not in self.held]
+
 
 class ShareRange(Struct, frozen=True):
     """The least and the most that an arm may get. They are equal if it is pinned."""

@@ -119,7 +119,7 @@ def _guards(allocation: Allocation) -> Iterator[Finding]:
         side, reference = "above" if metric.better == "lower" else "below", quoted(allocation.reference)
         margin = f"{percent(metric.guard)} {side} {reference}"
         guard = f"The guard on {quoted(name)}"
-        disabled = [arm for arm in metric.breached if arm not in metric.held]
+        disabled = metric.breached_outright
         for arm in disabled[:_MOST_IN_FULL]:
             if is_live(allocation, arm):
                 text = f"{guard} finds {quoted(arm)} more than {margin}, but no other arm is enabled."
