@@ -169,6 +169,7 @@ def _metrics():
         "exposures": (each("orts_metric_exposures"), "locale"),
         "conversions": (each("orts_metric_conversions"), "locale"),
         "guard: breached": (each("orts_guard_breached"), "bool_yes_no"),
+        "guard: held": (each("orts_guard_held"), "bool_yes_no"),
         "guard: in doubt": (each("orts_guard_in_doubt"), "bool_yes_no"),
     }
     declared = _of("orts_metric_info", "metric, reward, better")
@@ -177,7 +178,8 @@ def _metrics():
         rows(
             "Metrics",
             "A positive lift is more of the metric, which is bad where lower is better. "
-            "Guards also read open batches, so they can be ahead of the figures.",
+            "Guards also read open batches, so they can be ahead of the figures. "
+            "A held arm gets at most an even share: check that the reference is sound.",
             columns,
         ).height(6),
         lines(

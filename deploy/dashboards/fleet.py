@@ -44,6 +44,7 @@ def _experiments():
                 ),
                 "known": (f"max by (experiment, escaped, status) ({_all('orts_experiment_info')})", "short"),
                 "guard breached": (_each("orts_guard_breached"), "short"),
+                "arm held": (_each("orts_guard_held"), "short"),
                 "drifting": (_each("orts_drifting"), "short"),
                 "stalled arm": (_each("orts_arm_stalled"), "short"),
                 "incidents": (_each("orts_arm_incidents"), "short"),

@@ -27,6 +27,7 @@ BEATEN = 'orts_advice{experiment="e",arm="a",advice="drop",'
 AT_LEAST = 'orts_share_limit{experiment="e",arm="a",bound="min",'
 AT_MOST = 'orts_share_limit{experiment="e",arm="b",bound="max",'
 BREACHED = 'orts_guard_breached{experiment="e",metric="refunds",arm="b",'
+ARM_HELD = 'orts_guard_held{experiment="e",metric="refunds",arm="b",'
 INCIDENTS = 'orts_arm_incidents{experiment="e",arm="a",'
 DISPUTED = 'orts_topic_disputed{topic="orders",'
 DEGRADED, LOST = "orts_serve_degraded{", 'orts_serve_evaluations_total{sticky="true",exposure="lost",'
@@ -65,6 +66,7 @@ FIRING = [
     ("OrtsWinner", {WON: FROM_100, RUNNING: "1x100 stale", CONCLUDED: "_x101 1x140"}),
     ("OrtsArmCanBeDropped", {BEATEN: FROM_100, AT_LEAST: "0x240"}),
     ("OrtsGuardBreached", {BREACHED: FROM_100}),
+    ("OrtsGuardBreached", {BREACHED: FROM_100, ARM_HELD: FROM_100}),
     ("OrtsGuardBreached", LONG_CONCLUDED | {BREACHED: FROM_100}),
     ("OrtsArmStoppedConverting", {STALLED: FROM_100, INCIDENTS: "_x101 1x140"}),
     ("OrtsArmStoppedConverting OrtsIncidentNotExcluded", {STALLED: "1x100 stale", INCIDENTS: "1x240"}),
@@ -103,6 +105,7 @@ QUIET = {
     "findings about a concluded experiment": LONG_CONCLUDED
     | dict.fromkeys([DRIFTING, STALLED, MISMATCH, INCIDENTS], "1x240"),
     "advice about a concluded experiment": LONG_CONCLUDED | {WON: "1x240"},
+    "an arm that is held on suspicion": {ARM_HELD: FROM_100},
     "a beaten arm with a promised share": {BEATEN: FROM_100, AT_LEAST: "0.2x240"},
     "a loss that a least share explains": LOSING | {AT_LEAST: "0.9x240"},
     "a loss that a most share explains": LOSING | {AT_MOST: "0.05x240"},

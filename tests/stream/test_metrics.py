@@ -3,6 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from orts_worker.deciding.actions import Enable
@@ -59,6 +60,7 @@ def test_a_breach_shows_before_any_batch_closes_and_until_the_arm_is_enabled():
     shown = rig.scrape()
     assert (shown["batches_fitted_total", "x"], shown["arm_open_conversions", "x", "B"]) == (0, 400)
     assert (shown["guard_breached", "x", 're"turns', "B"], shown["allocation_share", "x", "B"]) == (1, 0)
+    assert shown["guard_held", "x", 're"turns', "B"] == 0
     assert shown["guard_margin_ratio", "x", 're"turns'] == 0.1
     rig.append(Command("id", "x", Enable("B")))
     shown = rig.scrape()
@@ -66,6 +68,25 @@ def test_a_breach_shows_before_any_batch_closes_and_until_the_arm_is_enabled():
         0,
         1,
     )
+
+
+@pytest.mark.parametrize(("refunded", "breached"), [(430, 0), (600, 1)], ids=["suspected", "breached"])
+def test_a_held_arm_shows_with_or_without_a_breach_until_it_is_let_go(refunded, breached):
+    def declare(margin):
+        refunds = {"better": "lower", "guard": margin}
+        rig.apply("x", input="counts", goal=None, metrics={"refunds": refunds})
+
+    rig = Scraped()
+    declare(0.1)
+    refunds = counts("x", T0, A=(20_000, 300), B=(20_000, refunded))["arms"]
+    rig.send([counts("x", T0, A=(20_000, 1_000), B=(20_000, 2_000)) | {"metrics": {"refunds": refunds}}])
+    shown = rig.scrape()
+    assert (shown["guard_held", "x", "refunds", "B"], shown["allocation_share", "x", "B"]) == (1, 0.5)
+    assert shown["guard_breached", "x", "refunds", "B"] == breached
+    assert ("guard_held", "x", "refunds", "A") not in shown
+    declare(2.0)
+    shown = rig.scrape()
+    assert shown["guard_held", "x", "refunds", "B"] == shown["guard_breached", "x", "refunds", "B"] == 0
 
 
 def test_segments_add_few_series_however_many_values_they_have():

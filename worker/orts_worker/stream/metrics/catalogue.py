@@ -135,7 +135,10 @@ METRIC_LIFT = _by_metric(
     "arm bound",
 )
 GUARD_MARGIN = _by_metric("guard_margin_ratio", "How much worse than the reference the guard lets an arm be.")
-GUARD_BREACHED = _by_metric("guard_breached", "1 from a breach until someone enables the arm.", "arm")
+GUARD_BREACHED = _by_metric(
+    "guard_breached", "1 from a breach until the arm is enabled, or is no longer held.", "arm"
+)
+GUARD_HELD = _by_metric("guard_held", "1 while the arm gets at most an even share, breached or not.", "arm")
 GUARD_IN_DOUBT = _by_metric("guard_in_doubt", "1 while a live arm may be beyond the margin.", "arm")
 
 CAUGHT_UP = _metric("shard_caught_up", "shard", "0 while a new owner folds the log to its end, then 1.")
