@@ -37,7 +37,7 @@ def doctor(
     console = Console(soft_wrap=True)
     levels: set[str] = set()
 
-    def report(heading: str, found: list[Finding], allocation: "Allocation | None") -> None:
+    def show(heading: str, found: list[Finding], allocation: "Allocation | None") -> None:
         if allocation:
             # The doctor has its own words for open batches and for an experiment that has only begun.
             found += findings(allocation, with_open=False)
@@ -52,7 +52,7 @@ def doctor(
         ]
         console.print(Text("\n").join([Text(printable(heading), "bold"), *lines]))
 
-    asyncio.run(examine(settings, key, report))
+    asyncio.run(examine(settings, key, show))
     if "problem" in levels:
         raise Exit(1)
 

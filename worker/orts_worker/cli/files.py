@@ -53,7 +53,7 @@ def _read_options(
         bool | None, Option("--day-first/--month-first", help="How to read a date like 01/02/2027.")
     ] = None,
     skip_unreadable: Annotated[
-        bool, Option("--skip-unreadable", help="Report unreadable rows and go on without them.")
+        bool, Option("--skip-unreadable", help="List unreadable rows and go on without them.")
     ] = False,
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="The text's encoding if it is not UTF-8, such as cp1252.")

@@ -1,4 +1,4 @@
-"""For services that route traffic: follow the allocations, assign units, report exposures."""
+"""For services that route traffic: follow the allocations, assign units, send exposures."""
 
 from orts_worker.client.assignment import assign, shares_for
 from orts_worker.client.routing import Routing, exposure

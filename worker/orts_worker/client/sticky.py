@@ -80,7 +80,7 @@ class StickyArms:
             except Exception as error:
                 # Whatever went wrong, callers must have their answer, and a later attempt may do better.
                 self._away = True
-                self._report(str(error) or f"no answer within {_ANSWER_SECONDS:g} s")
+                self._set_problem(str(error) or f"no answer within {_ANSWER_SECONDS:g} s")
                 _answer(self._waiting, [b""] * len(self._waiting))
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -114,12 +114,12 @@ class StickyArms:
             _answer(requests, arms)
             if len(self._waiting) < _CALL_UNITS:
                 self._away = False
-                self._report(None if all(arms) else "it is full")
+                self._set_problem(None if all(arms) else "it is full")
             if not self._waiting:
                 self._wanted.clear()
                 await self._wanted.wait()
 
-    def _report(self, trouble: str | None) -> None:
+    def _set_problem(self, trouble: str | None) -> None:
         problem = trouble and f"units are not kept in their arms, since Redis fails: {trouble}"
         if problem and not self.problem:
             log.warning("%s", problem)

@@ -1,4 +1,4 @@
-"""What an experiment stores of its own, and what it tells those who report on it."""
+"""What an experiment stores of its own, and how far it has come."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -59,7 +59,7 @@ class State(Struct):
 
 
 class Standing(NamedTuple):
-    """How far an experiment has come, for those who report on it. Times are None with `input: counts`."""
+    """How far an experiment has come, for Prometheus and `doctor`. Times are None with `input: counts`."""
 
     events: EventCounts
     outcomes: dict[str, int]

@@ -98,6 +98,6 @@ class Runner:
                 self.command(experiment.key, Close())
 
     def _fold(self, loads: list[Load], end: int, progress: int | None) -> None:
-        mark = ProgressReport(_TOPIC, 0, self._position, end, progress=progress)
+        progress_report = ProgressReport(_TOPIC, 0, self._position, end, progress=progress)
         self._position = end
-        self.shard.fold(Chunk(self._now, _LIMITS, {_TOPIC: 1}, [mark], loads), self._now)
+        self.shard.fold(Chunk(self._now, _LIMITS, {_TOPIC: 1}, [progress_report], loads), self._now)

@@ -131,12 +131,12 @@ class Shard:
 
     def _take(self, chunk: Chunk) -> None:
         head = self.head
-        for report in chunk.reports:
-            head.watermark.forget_replaced(report)
+        for progress in chunk.reports:
+            head.watermark.forget_replaced(progress)
         counts = self._scheduler.inbox.add(chunk, head.watermark)
         # Workers' clocks differ, so their times are put on the log's.
-        reports = [report.later_by(head.now - chunk.time) for report in chunk.reports]
-        head.watermark.observe(chunk.partitions, reports, head.now, chunk.limits)
+        progress_reports = [each.later_by(head.now - chunk.time) for each in chunk.reports]
+        head.watermark.observe(chunk.partitions, progress_reports, head.now, chunk.limits)
         for topic, message in counts:
             self._take_counts(topic, message)
         self._scheduler.count_if_due()

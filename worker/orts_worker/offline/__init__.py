@@ -1,1 +1,1 @@
-"""Replay, simulate and report, with no servers."""
+"""What `replay`, `send` and `simulate` do: events come from files or a model, and not from a live site."""

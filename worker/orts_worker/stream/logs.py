@@ -17,7 +17,7 @@ _OURS = "orts_worker"
 _FAUST = "[^"
 _REPEAT_SECONDS = 300
 _MOST_KINDS = 1_000
-# aiokafka reports these as trouble, but they come with a new topic, a start or a rebalance.
+# aiokafka logs these as trouble, but they come with a new topic, a start or a rebalance.
 _ROUTINE = re.compile(
     "because it is rebalancing|generation id is not current|due to group error|Marking the coordinator dead"
     "|Group Coordinator Request failed|during auto-create|NotLeaderForPartitionError|LeaderNotAvailableError"
@@ -37,7 +37,7 @@ def _worth_telling(record: logging.LogRecord) -> bool:
     if text.startswith(_FAUST) and (record.levelno < logging.ERROR or isinstance(error, CancelledError)):
         return False
     if error is None or (isinstance(error, Exception) and server_away(error)):
-        # It will be tried again. What the worker cannot get past, it reports itself.
+        # It will be tried again. What the worker cannot get past, it logs itself.
         record.levelno, record.levelname, record.exc_info = logging.WARNING, "WARNING", None
     return record.exc_info is not None or not _ROUTINE.search(record.getMessage())
 

@@ -50,7 +50,7 @@ _MEANINGS = {
     "warmup": "An arm has the uniform share until the shares rest on this many of its exposures.",
     "provisional": "Whether open batches steer the shares.",
     "rules": "When to drop an arm and when to name a winner.",
-    "aliases": "Other names under which events report an arm, as `alias: arm`.",
+    "aliases": "Other names under which events give an arm, as `alias: arm`.",
     "starts": "Exposures before this date or time do not enrol. UTC unless it has a zone.",
     "ends": "Exposures from this date or time on do not enrol. Open windows finish.",
 }

@@ -31,7 +31,7 @@ _SAMPLED_RECORDS = 20_000
 _MOST_IDS_NAMED = 10
 
 # Takes a heading, what was found under it, and for an experiment its allocation.
-Report = Callable[[str, list[Finding], Allocation | None], None]
+ShowSection = Callable[[str, list[Finding], Allocation | None], None]
 _SILENT_BATCHES = 3
 _NOT_RUNNING = {
     "scheduled": "It has not started: exposures before `starts` do not count.",
@@ -41,23 +41,23 @@ _NOT_RUNNING = {
 }
 
 
-async def examine(settings: Settings, key: str | None, report: Report) -> None:
+async def examine(settings: Settings, key: str | None, show: ShowSection) -> None:
     connected = True
     for heading, examination in (("Kafka", examine_kafka), ("Redis", examine_redis)):
         findings = await _gather(examination(settings))
         connected &= findings[0].level == "ok"
-        report(heading, findings, None)
+        show(heading, findings, None)
     if not connected:
         return
     async with open_control(settings) as reader:
         if key is not None:
             reader.declaration(key)
         watermark = await reader.stores[0].watermark() if reader.stores else Watermark()
-        report("Workers", await _gather(_examine_workers(reader, watermark)), None)
+        show("Workers", await _gather(_examine_workers(reader, watermark)), None)
         survey = await survey_topics(reader, _SAMPLED_RECORDS)
         for topic in (*survey.samples, *survey.failures):
-            report(f"Topic {topic}", survey.findings(topic), None)
-        await _explain_each(reader, list(reader.declared) if key is None else [key], survey, report)
+            show(f"Topic {topic}", survey.findings(topic), None)
+        await _explain_each(reader, list(reader.declared) if key is None else [key], survey, show)
 
 
 async def _gather(examination: AsyncIterator[Finding]) -> list[Finding]:
@@ -131,7 +131,7 @@ def _differences(settings: Settings, theirs: Subscription) -> Iterator[Finding]:
         yield Finding("note", "To have the topics sampled, set ORTS_SCHEMA_REGISTRY_URL as the workers do.")
 
 
-async def _explain_each(reader: DeploymentReader, keys: list[str], survey: Survey, report: Report) -> None:
+async def _explain_each(reader: DeploymentReader, keys: list[str], survey: Survey, show: ShowSection) -> None:
     causes, distrusted, running = Causes(reader, survey), set[int](), []
     # A shard at a time, since each may be large.
     for number, own in groupby(sorted(sorted(keys), key=reader.shard_of), reader.shard_of):
@@ -143,11 +143,11 @@ async def _explain_each(reader: DeploymentReader, keys: list[str], survey: Surve
                 findings = list(explain(shard.experiments[key], allocation, shard.head.watermark, causes))
                 if allocation.status == "running":
                     running.append(counted_units(allocation))
-            report(f"Experiment {key}", findings, allocation)
+            show(f"Experiment {key}", findings, allocation)
     if distrusted:
-        report("Ids", [_distrusted(distrusted, survey)], None)
+        show("Ids", [_distrusted(distrusted, survey)], None)
     if running and not any(running):
-        report("Overall", [Finding("problem", "Nothing is being counted, for the reasons above.")], None)
+        show("Overall", [Finding("problem", "Nothing is being counted, for the reasons above.")], None)
 
 
 def _distrusted(hashes: set[int], survey: Survey) -> Finding:

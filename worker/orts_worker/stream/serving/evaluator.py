@@ -1,4 +1,4 @@
-"""Gives a unit its arm, keeps it there, and reports the exposure."""
+"""Gives a unit its arm, keeps it there, and queues the exposure."""
 
 import logging
 from collections import Counter
@@ -43,7 +43,7 @@ class Evaluator:
     async def evaluate(
         self, allocation: Allocation, unit: str, context: Mapping[str, object], *, seen: bool
     ) -> Evaluation:
-        """Give a unit its arm, and report an exposure if the arm is `seen`."""
+        """Give a unit its arm, and queue an exposure if the arm is `seen`."""
         prepared = self._prepared.get(allocation.experiment)
         _, routing, template = (
             prepared if prepared and prepared[0] is allocation else self._prepare(allocation)
