@@ -38,14 +38,8 @@ def close(settings: Settings, key: Key, yes: Yes = False, by: By = None, reason:
 
     Example: orts-worker close checkout-button
     """
-    _send(
-        settings,
-        key,
-        author(by, reason),
-        actions.Close(),
-        "Close the open batches of {}? Later conversions will not count.",
-        yes,
-    )
+    question = f"Close the open batches of {key}? Later conversions will not count."
+    _send(settings, key, author(by, reason), actions.Close(), question, yes)
 
 
 @with_settings
@@ -128,7 +122,7 @@ def reset(
 
     Example: orts-worker reset checkout-button --arm green
     """
-    about = "this arm of {}" if arm else "{}, and which units it has counted"
+    about = f"this arm of {key}" if arm else f"{key}, and which units it has counted"
     _send(
         settings, key, author(by, reason), actions.Reset(arm), f"Forget what was learnt about {about}?", yes
     )
@@ -142,11 +136,12 @@ def _send(
     question: str = "",
     yes: bool = True,
 ) -> None:
+    """Send an action to the experiment's shard and print the reply. Without `yes`, ask `question` first."""
     from asyncio import CancelledError
 
     async def work(control: "Control") -> None:
         control.declaration(key)
-        confirm(question.format(key), yes)
+        confirm(question, yes)
         try:
             print(f"{key}: {await control.command(key, action)}", flush=True)
         except CancelledError:

@@ -1,10 +1,15 @@
-"""What a command can ask of a running experiment. Each action has the name of its command."""
+"""What a command can ask of a running experiment. Each action has the name of its command.
 
+What each does is in `carrying_out`, apart, so that a command need not load the statistics.
+"""
+
+from collections.abc import Sequence
 from datetime import datetime
 
 from msgspec import Struct
 
 from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.phrases import listed
 from orts_worker.messages.times import format_time, from_datetime
 
 _LAST_TIME = from_datetime(datetime.max)
@@ -73,3 +78,9 @@ class Conclude(Struct, tag=True):
 SteeringAction = Reset | Disable | Enable | Exclude | Include | Pause | Resume | Conclude
 # `Close` alone is a matter of counting.
 UserAction = Close | SteeringAction
+
+
+def check_arm(key: str, arm: str, arms: Sequence[str]) -> None:
+    """Refuse an action on an arm that the experiment does not declare."""
+    if arm not in arms:
+        raise InvalidInput(f"{key} has no arm {arm!r}; it has {listed(arms, 20, str)}")

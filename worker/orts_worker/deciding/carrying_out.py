@@ -10,12 +10,12 @@ from orts_worker.deciding.actions import (
     Reset,
     Resume,
     SteeringAction,
+    check_arm,
 )
 from orts_worker.deciding.ledger import Ledger
 from orts_worker.deciding.state import DeciderState
 from orts_worker.deciding.steps import RestartRules
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.phrases import listed
 from orts_worker.messages.times import DAY, format_time
 
 # Hours can be excluded in advance, but any further from the present than this is a wrong year.
@@ -25,30 +25,25 @@ _FURTHEST = 300 * DAY
 def carry_out(
     action: SteeringAction, key: str, state: DeciderState, ledger: Ledger, now: int, latest_exposure: int
 ) -> str:
-    """Return what was done, in words. A refusal raises `InvalidInput` and changes nothing."""
+    """Apply an action, and say what was done. A refusal raises `InvalidInput` and changes nothing."""
     steering, arms = state.steering, ledger.definition.arms
-
-    def check_arm(arm: str) -> None:
-        if arm not in arms:
-            raise InvalidInput(f"{key} has no arm {arm!r}; it has {listed(arms, 20, str)}")
-
     match action:
         case Reset(None):
             state.live, state.retiring, state.previewing, steering.dropped = [], {}, False, []
             ledger.clear(keep_time=not state.upstream)
             done = "reset"
         case Reset(str(arm)):
-            check_arm(arm)
+            check_arm(key, arm, arms)
             steering.restore([arm])
             ledger.forget(arm, mute_until=latest_exposure)
             state.preview_is_stale = True
             done = f"reset {arm}"
         case Disable(arm):
-            check_arm(arm)
+            check_arm(key, arm, arms)
             steering.disable(arm, arms)
             done = f"disabled {arm}"
         case Enable(arm):
-            check_arm(arm)
+            check_arm(key, arm, arms)
             if arm in steering.disabled and ledger.guarded:
                 ledger.pardon(arm, latest_exposure)
                 state.preview_is_stale = True
@@ -57,7 +52,7 @@ def carry_out(
             done = f"enabled {arm}"
         case Exclude(arm=excluded):
             if excluded is not None and excluded not in state.retiring:
-                check_arm(excluded)
+                check_arm(key, excluded, arms)
             ledger.goal.check_reach(action)
             aligned_from = None if state.upstream else state.aligned_from
             _check_covers_a_batch(action, ledger, aligned_from, now, latest_exposure)
@@ -82,7 +77,7 @@ def carry_out(
             ledger.goal.take(RestartRules())
             done = "resumed"
         case Conclude(winner):
-            check_arm(winner)
+            check_arm(key, winner, arms)
             steering.conclude(winner)
             done = f"concluded with the winner {winner}"
     return done

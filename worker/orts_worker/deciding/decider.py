@@ -70,13 +70,14 @@ class Decider:
         return {"state": msgspec.msgpack.encode(self.state), **self._learnt_parts}
 
     def note(self, what: str, now: int, by: str | None = None, reason: str | None = None) -> None:
+        """Add an entry to the experiment's history."""
         change = Change(to_datetime(now), what, by, reason)
         self.state.history = [*self.state.history[1 - _HISTORY_KEPT :], change]
-        self.state.untaken.append(change)
+        self.state.unpublished.append(change)
 
     def take_changes_noted(self) -> list[Change]:
         """The entries of the history since the last call."""
-        changes, self.state.untaken = self.state.untaken, []
+        changes, self.state.unpublished = self.state.unpublished, []
         return changes
 
     def redefine(
@@ -98,7 +99,7 @@ class Decider:
         self._ledger.redefine(definition)
         state.steering.restore(automatic.promised_arms(self._ledger))
         state.live, state.preview_is_stale = [], True
-        self._sync_live(now)
+        self._update_live_arms(now)
         return excess
 
     def learn(
@@ -114,7 +115,7 @@ class Decider:
         closed: dict[tuple[int, str], Learn] = {}
         for tallies in batches:
             if tallies.metric in self.definition.measured:
-                step = self._step(tallies, now, upstream)
+                step = self._learn_step(tallies, now, upstream)
                 if tallies.amended and (tallies.start, tallies.metric) not in closed:
                     amended[tallies.metric][tallies.start] = step
                 else:
@@ -125,8 +126,8 @@ class Decider:
             changed.update(self._ledger.amend(metric, steps, outcomes))
             self.state.preview_is_stale = True
         if amended:
-            self._review(now)
-            self._act(now)
+            self._review_guards(now)
+            self._apply_guards_and_rules(now)
         # Guards have a say in a batch's verdict, and its goal in what they compare, so acting waits for all.
         for start, keys in groupby(sorted(key for key in closed if closed[key].batch.arms), itemgetter(0)):
             for _, metric in keys:
@@ -135,8 +136,8 @@ class Decider:
                     of_goal[start] = step
                     outcomes[step.outcome] += 1
             changed.add(start)
-            self._review(now)
-            self._act(now)
+            self._review_guards(now)
+            self._apply_guards_and_rules(now)
         self.state.outcomes = dict(sorted((+outcomes).items()))
         self.state.last_start = max([self.state.last_start, *of_goal])
         found = (of_goal.get(start) or self._ledger.goal.find(start) for start in sorted(changed))
@@ -175,7 +176,7 @@ class Decider:
         """Return what was done, in words for `note`. A refusal raises `InvalidInput` and changes nothing."""
         self._learnt_parts = None
         done = carry_out(action, self.key, self.state, self._ledger, now, latest_exposure)
-        self._review(now)
+        self._review_guards(now)
         return done
 
     def due_for_purge(self, closed_until: int) -> list[str]:
@@ -196,10 +197,10 @@ class Decider:
     def decide(self, version: int, now: int) -> None:
         """Work out the shares after a change."""
         state, definition = self.state, self.definition
-        self._sync_live(now)
+        self._update_live_arms(now)
         if self._ledger.guarded or definition.rules.act:
             # Open batches may have breached a guard, or lifted the doubt that held back a winner.
-            self._act(now)
+            self._apply_guards_and_rules(now)
         state.version, state.decided_at = version, now
         state.shares = state.steering.shares(definition, self._ledger.learner.shares())
         rows = self._ledger.learner.segment_shares() if state.steering.automatic else []
@@ -218,18 +219,18 @@ class Decider:
         """The message as of the last decision, without `open` and `events`, which counting knows."""
         return allocation_of(self.key, self.state, self._ledger)
 
-    def _step(self, tallies: BatchTallies, now: int, upstream: bool) -> Learn:
+    def _learn_step(self, tallies: BatchTallies, now: int, upstream: bool) -> Learn:
+        """A batch as its journal keeps it. One of the goal's also has the shares that were in force."""
         definition, start = self.definition, tallies.start
         batch = Batch(start, tallies.arms, None, tallies.cells)
         if tallies.metric == GOAL:
             earlier = self._ledger.goal.find(start) if tallies.amended else None
             # Nobody says when, between its start and now, an upstream batch was really counted.
-            served = self._timeline.during(start, tallies.end, definition.spread_us, now if upstream else 0)
+            doubt_until = now if upstream else 0
+            served = self._timeline.during(start, tallies.end, definition.spread_us, doubt_until)
             if served and self._routes:
-                held = self._routes.held(
-                    start - definition.spread_us, max(tallies.end, now if upstream else 0)
-                )
-                served = widened(served, [routes for _, routes in held], tallies.cells)
+                entries = self._routes.in_force(start - definition.spread_us, max(tallies.end, doubt_until))
+                served = widened(served, [routes for _, routes in entries], tallies.cells)
             batch = replace(batch, served=earlier.batch.served if earlier else served)
         step = Learn(batch)
         if upstream:
@@ -239,7 +240,8 @@ class Decider:
             step.ignored = [arm for arm in tallies.arms if arm not in known]
         return step
 
-    def _sync_live(self, now: int) -> None:
+    def _update_live_arms(self, now: int) -> None:
+        """Tell the learner which arms may get traffic, and resume if the winner is not among them."""
         state = self.state
         live = state.steering.live(self.definition.arms)
         if state.steering.dropped and not can_take_all(live, self.definition.share_limits):
@@ -258,10 +260,10 @@ class Decider:
 
     @property
     def _sees_open_batches(self) -> bool:
-        """Until the next preview, what has been refitted knows nothing of them."""
+        """Whether the statistics allow for the open batches. After a refit they do not, until a preview."""
         return not (self._steers and self.state.preview_is_stale)
 
-    def _review(self, now: int) -> None:
+    def _review_guards(self, now: int) -> None:
         """Review what the guards suspect. Where open batches bear on that, it is left to the next preview."""
         state, ledger = self.state, self._ledger
         if not automatic.under_review(state.steering, ledger):
@@ -272,15 +274,15 @@ class Decider:
             for done in automatic.review_guards(state.steering, ledger, None):
                 self.note(done, now)
 
-    def _act(self, now: int) -> None:
+    def _apply_guards_and_rules(self, now: int) -> None:
         state, steering, ledger = self.state, self.state.steering, self._ledger
         if ledger.follow_outages(release=self._sees_open_batches):
             state.preview_is_stale |= state.previewing
         for done in automatic.enforce_guards(steering, ledger):
             self.note(done, now)
-            self._sync_live(now)
+            self._update_live_arms(now)
         if self._sees_open_batches:
             automatic.renew_clearances(steering, ledger)
             for done in automatic.follow_rules(steering, ledger):
                 self.note(done, now)
-                self._sync_live(now)
+                self._update_live_arms(now)

@@ -29,7 +29,8 @@ EMPTIED = "no_exposures"
 class Ledger:
     """Holds one journal for the goal and one for each metric.
 
-    Keeps the journals in step, so that exclusions, resets and removed arms hold for every metric.
+    A journal wraps a learner and keeps what it was taught, so that it can be fitted again. The ledger keeps
+    them in step, so that exclusions, resets and removed arms apply to every metric.
     """
 
     def __init__(self, definition: Definition, stored: Stored) -> None:

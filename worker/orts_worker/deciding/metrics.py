@@ -68,7 +68,7 @@ class MetricLearner(Struct, dict=True):
             self.guard, self.ahead = Guard.new(terms) if terms else None, None
 
     def learn(self, batch: Batch) -> str | None:
-        """No batch is skipped, so there is never a reason to return."""
+        """Learn from one closed batch. Unlike the goal's learner it skips none, and so returns no reason."""
         self.lifts.learn(batch.arms, self.reference, self.decay)
         if batch.cells and not self._results:
             self._results = CellResults(self.attributes, self.decay, self.lifts.reward)

@@ -68,14 +68,19 @@ class Timeline:
         return timeline
 
     def during(self, start: int, end: int, spread: int, doubt_until: int = 0) -> Served | None:
-        """The range also covers what slow routers held at the start, and all up to `doubt_until`."""
+        """The shares that were in force for a batch, or None if they are not known.
+
+        The range also covers the `spread` before the start, for slow routers, and all up to `doubt_until`.
+        """
         if not self._entries or start < self._known_from or end <= self._entries[0][0]:
             return None
-        entries = self.held(start - spread, max(end, doubt_until))
-        held = [_decode_shares(shares) for _, shares in entries]
+        entries = self.in_force(start - spread, max(end, doubt_until))
+        served = [_decode_shares(shares) for _, shares in entries]
         edges = [min(max(time, start), end) for time, _ in entries] + [end]
         weights = [(later - earlier) / (end - edges[0]) for earlier, later in pairwise(edges)]
-        by_arm = {arm: [shares.get(arm, 0.0) for shares in held] for arm in {a: 0 for s in held for a in s}}
+        by_arm = {
+            arm: [shares.get(arm, 0.0) for shares in served] for arm in {a: 0 for s in served for a in s}
+        }
         return Served(
             mean={
                 arm: sum(w * s for w, s in zip(weights, shares, strict=True))
@@ -85,7 +90,7 @@ class Timeline:
             high={arm: max(shares) for arm, shares in by_arm.items()},
         )
 
-    def held(self, start: int, end: int) -> list[tuple[int, bytes]]:
+    def in_force(self, start: int, end: int) -> list[tuple[int, bytes]]:
         """The entries that were in force at some time between these two, still encoded."""
         return self._entries[self._in_force_at(start) : self._in_force_at(end - 1) + 1]
 

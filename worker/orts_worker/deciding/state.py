@@ -16,9 +16,10 @@ _FORMAT_1_PAGES_PER_CHAPTER = 16
 
 
 class DeciderState(Struct):
-    """What a decider stores beside its journals."""
+    """Holds the last decision, and all that a decider knows other than its statistics."""
 
     steering: Steering = field(default_factory=Steering)
+    # The arms that may get traffic, as the learner was last told.
     live: list[str] = []
     # Removed arms that are not yet purged, with the time of removal.
     retiring: dict[str, int] = {}
@@ -26,12 +27,13 @@ class DeciderState(Struct):
     outcomes: dict[str, int] = {}
     history: list[Change] = []
     # Changes that have not yet been handed out for the history topic.
-    untaken: list[Change] = []
+    unpublished: list[Change] = field(default_factory=list, name="untaken")
     last_start: int = 0
     # From this time on, batches start on multiples of their length.
     aligned_from: int = 0
     # Whether batches are counted upstream, and so may start at any time and come in any order.
     upstream: bool = False
+    # Whether the last preview had open batches, and whether what it rested on has changed since.
     previewing: bool = False
     preview_is_stale: bool = False
     version: int = 0

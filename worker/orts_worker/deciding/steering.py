@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from orts_worker.bandit.allocation import Ranking
 from orts_worker.deciding.guard import Clearance
@@ -17,7 +17,7 @@ _UNCHANGED = 1e-12
 
 
 class Steering(Struct):
-    """The overrides on the learnt shares: disabled and dropped arms, a pause and a winner."""
+    """Overrides the learnt shares for disabled, dropped and held arms, a pause and a winner."""
 
     # This outlives an arm's removal, so that declaring it again does not enable it.
     disabled: list[str] = []
@@ -28,14 +28,15 @@ class Steering(Struct):
     # By the metric of each guard.
     clearances: dict[str, Clearance] = {}
     reviews: dict[str, Review] = {}
-    paused_at: dict[str, float] | None = None
+    # The shares as they were at `pause`, or None if it is not paused.
+    paused_shares: dict[str, float] | None = field(default=None, name="paused_at")
     paused_segments: list[SegmentShares] = []
     winner: str | None = None
 
     @property
     def automatic(self) -> bool:
         """Whether the statistics set the shares."""
-        return self.winner is None and self.paused_at is None
+        return self.winner is None and self.paused_shares is None
 
     @property
     def held(self) -> set[str]:
@@ -56,7 +57,7 @@ class Steering(Struct):
         starts, ends = definition.enrolment_us
         if self.winner is not None:
             return "concluded"
-        if self.paused_at is not None:
+        if self.paused_shares is not None:
             return "paused"
         return "scheduled" if now < starts else "running" if now < ends else "ended"
 
@@ -64,31 +65,32 @@ class Steering(Struct):
         """Every declared arm's share, given those that the learner would give the live ones."""
         if self.winner is not None:
             learnt = {self.winner: 1.0}
-        elif self.paused_at is not None:
-            learnt = _kept(self.paused_at, list(learnt), definition)
-        return self._served(learnt, definition)
+        elif self.paused_shares is not None:
+            learnt = _while_paused(self.paused_shares, list(learnt), definition)
+        return self._final(learnt, definition)
 
     def segment_shares(self, definition: Definition, learnt: Sequence[SegmentShares]) -> list[SegmentShares]:
         """The same for the segments that have shares of their own."""
         if self.winner is not None or not definition.per_segment:
             return []
-        if self.paused_at is not None:
+        if self.paused_shares is not None:
             live = self.live(definition.arms)
             learnt = [
-                SegmentShares(row.when, _kept(row.shares, live, definition)) for row in self.paused_segments
+                SegmentShares(row.when, _while_paused(row.shares, live, definition))
+                for row in self.paused_segments
             ]
-        return [SegmentShares(row.when, self._served(row.shares, definition)) for row in learnt]
+        return [SegmentShares(row.when, self._final(row.shares, definition)) for row in learnt]
 
     def pause(
         self, live: Sequence[str], shares: Mapping[str, float], segments: Sequence[SegmentShares]
     ) -> None:
-        self.paused_at = {arm: shares[arm] for arm in live}
+        self.paused_shares = {arm: shares[arm] for arm in live}
         self.paused_segments = [
             SegmentShares(row.when, {arm: row.shares[arm] for arm in live}) for row in segments
         ]
 
     def resume(self) -> None:
-        self.paused_at, self.paused_segments, self.winner = None, [], None
+        self.paused_shares, self.paused_segments, self.winner = None, [], None
 
     def can_disable(self, arm: str, arms: Sequence[str]) -> bool:
         """Whether the arm is enabled, and is not the last that is."""
@@ -123,13 +125,14 @@ class Steering(Struct):
         self.enable(winner)
         self.winner = winner
 
-    def _served(self, shares: Mapping[str, float], definition: Definition) -> dict[str, float]:
+    def _final(self, shares: Mapping[str, float], definition: Definition) -> dict[str, float]:
+        """Apply the guards' holds, and give 0 to every other declared arm."""
         if self.reviews and (held := self.held.intersection(shares)):
-            shares = _holding(shares, held, definition)
+            shares = _with_holds(shares, held, definition)
         return {arm: shares.get(arm, 0.0) for arm in definition.arms}
 
 
-def _holding(shares: Mapping[str, float], held: set[str], definition: Definition) -> Mapping[str, float]:
+def _with_holds(shares: Mapping[str, float], held: set[str], definition: Definition) -> Mapping[str, float]:
     """The shares with no held arm above an even split.
 
     The reference then gets just its even share too: enough to compare by, and no more in case it is broken.
@@ -145,7 +148,7 @@ def _holding(shares: Mapping[str, float], held: set[str], definition: Definition
     return Ranking(dict(shares), {}, None).allocate(floor=definition.least_share, limits=limits).shares
 
 
-def _kept(frozen: dict[str, float], live: list[str], definition: Definition) -> dict[str, float]:
+def _while_paused(frozen: dict[str, float], live: list[str], definition: Definition) -> dict[str, float]:
     """Paused shares, over the arms that are live now. One that was not live then gets the uniform share."""
     limits = limits_among(live, definition.share_limits, definition.arms[0])
     ranking = Ranking({arm: frozen.get(arm) for arm in live}, {}, None)

@@ -33,7 +33,8 @@ def read_footer(data: bytes) -> Footer:
 class Checkpointer:
     """Turns a shard into the fields of a checkpoint, and back.
 
-    Opens the shard that `fields` hold, or an empty one.
+    It lives as long as `shard`, which it opens from `fields`, or empty if there are none. Fields that are
+    damaged or incomplete raise `Failure`.
     """
 
     def __init__(self, fields: Mapping[str, bytes]) -> None:

@@ -42,7 +42,9 @@ class Head(Struct):
     """The part of a shard's state that belongs to no one experiment."""
 
     watermark: Watermark = field(default_factory=Watermark, name="clock")
+    # The latest timestamp of the shard log. The other times here are on this clock too.
     now: int = 0
+    # Of the allocation that was published last.
     version: int = 0
     previewed_at: int = 0
     # Since this time the fastest partition has been past the end of a period that has not been previewed.
@@ -51,10 +53,11 @@ class Head(Struct):
     # Rows that have come since the runs were last tidied.
     untidied: int = 0
     tidy_deferred: bool = False
-    # Kept for removed experiments too, so that a definition delivered late cannot revive one.
+    # Each experiment's last `Define.revision`. Removed ones stay, so that a late `Define` cannot revive one.
     revisions: dict[str, int] = {}
     # What removed experiments have left on the audit topic.
     audited: dict[str, Audited] = {}
+    # Commands whose events have yet to come.
     waiting: list[Command] = []
     # Experiments whose latest allocation, or removal, has not been handed out.
     unannounced: set[str] = set()

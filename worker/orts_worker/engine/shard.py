@@ -62,6 +62,10 @@ class Shard:
         return len(self._scheduler.unsaved)
 
     def fold(self, record: Record, timestamp: int) -> None:
+        """Apply one record, fire the timers that are due, and carry out the commands that are ready.
+
+        `timestamp` is the record's time in the log, which is the only present that a shard knows.
+        """
         head = self.head
         head.now = max(head.now, timestamp)
         match record:
@@ -69,16 +73,16 @@ class Shard:
                 if whole := self._pieces.add(record, head.now):
                     self.fold(whole, timestamp)
             case Define():
-                self._define(record)
+                self._fold_define(record)
             case Command():
                 head.waiting.append(replace(record, called=head.now))
             case Reposition():
                 head.watermark.reposition(record.topic, record.offsets)
-                self._call_off(head.waiting, "the event topics lost what it was waiting for")
+                self._cancel(head.waiting, "the event topics lost what it was waiting for")
             case Chunk():
-                self._take(record)
+                self._fold_chunk(record)
             case Backfill():
-                self._backfill(record)
+                self._fold_backfill(record)
             case ImportedRows():
                 self._imports.receive(record)
         self._imports.drop_needless()
@@ -87,7 +91,7 @@ class Shard:
         period_ended = self._scheduler.keep_deadlines(self.outbox)
         if isinstance(record, Chunk | Backfill):
             self._scheduler.tidy(period_ended, may_age=not self._imports.counting)
-        for command in [command for command in head.waiting if self._has_seen(command.after)]:
+        for command in [command for command in head.waiting if self._is_ready(command)]:
             head.waiting.remove(command)
             self._answer(command)
             self._imports.drop_needless()
@@ -113,14 +117,14 @@ class Shard:
         counting = export_counting(self._scheduler.join, key) if experiment.batches else {}
         return under("experiment", experiment.parts()) | counting
 
-    def _define(self, record: Define) -> None:
+    def _fold_define(self, record: Define) -> None:
         key, declaration, head = record.experiment, record.declaration, self.head
         if record.revision <= head.revisions.get(key, -1):
             return
         head.revisions[key] = record.revision
         self._scheduler.count()
         if declaration is None:
-            self._call_off([c for c in head.waiting if c.experiment == key], "the experiment was removed")
+            self._cancel([c for c in head.waiting if c.experiment == key], "the experiment was removed")
             self._scheduler.replace(key, None)
         elif key not in self.experiments or not declaration.continues(self.experiments[key].declaration):
             experiment = self._scheduler.declare(key, declaration)
@@ -129,7 +133,8 @@ class Shard:
             self._imports.finish(key)
             self._scheduler.visit(key).redefine(declaration, head.now)
 
-    def _take(self, chunk: Chunk) -> None:
+    def _fold_chunk(self, chunk: Chunk) -> None:
+        """Put the chunk's new events in the inbox, and move the watermark by its progress reports."""
         head = self.head
         for progress in chunk.reports:
             head.watermark.forget_replaced(progress)
@@ -138,10 +143,10 @@ class Shard:
         progress_reports = [each.later_by(head.now - chunk.time) for each in chunk.reports]
         head.watermark.observe(chunk.partitions, progress_reports, head.now, chunk.limits)
         for topic, message in counts:
-            self._take_counts(topic, message)
+            self._fold_counts(topic, message)
         self._scheduler.count_if_due()
 
-    def _backfill(self, record: Backfill) -> None:
+    def _fold_backfill(self, record: Backfill) -> None:
         if record.experiment not in self.experiments:
             return
         self._scheduler.count()
@@ -154,7 +159,8 @@ class Shard:
             messages = [message for load in record.loads for message in load.counts]
             experiment.take_counts(messages, self.head.now, backfill=True)
 
-    def _take_counts(self, topic: str, counts: UpstreamBatch) -> None:
+    def _fold_counts(self, topic: str, counts: UpstreamBatch) -> None:
+        """Pass on one message of `input: counts`, or reject it."""
         if counts.experiment not in self.experiments or self.experiments[counts.experiment].batches:
             return
         try:
@@ -167,11 +173,13 @@ class Shard:
                 Rejected(topic=topic, partition=partition, offset=offset, cause=str(refusal), record=record)
             )
 
-    def _has_seen(self, offsets: list[tuple[str, int, int]]) -> bool:
-        return all(self.head.watermark.position(topic, partition) >= end for topic, partition, end in offsets)
+    def _is_ready(self, command: Command) -> bool:
+        """Whether the events that a command waits for have come. Most, such as `disable`, wait for none."""
+        position = self.head.watermark.position
+        return all(position(topic, partition) >= end for topic, partition, end in command.after)
 
-    def _call_off(self, commands: list[Command], why: str) -> None:
-        """Left waiting, they could strike at some later time that nobody chose."""
+    def _cancel(self, commands: list[Command], why: str) -> None:
+        """Refuse commands that are waiting, which could otherwise take effect at a time that nobody chose."""
         self.outbox.replies += [Reply(c.id, f"nothing was done: {why}", refused=True) for c in commands]
         self.head.waiting = [command for command in self.head.waiting if command not in commands]
 
@@ -183,6 +191,7 @@ class Shard:
         self.outbox.replies.append(reply)
 
     def _carry_out(self, command: Command) -> str:
+        """Return the text of the reply. A refusal raises `InvalidInput`."""
         key, action, now = command.experiment, command.action, self.head.now
         self._scheduler.count()
         if isinstance(action, Sync):

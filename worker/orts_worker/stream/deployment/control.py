@@ -10,11 +10,10 @@ import msgspec
 from aiokafka.errors import KafkaError
 from redis.asyncio import Redis
 
-from orts_worker.deciding.actions import Close, Disable, Reset, UserAction
+from orts_worker.deciding.actions import Close, Disable, Reset, UserAction, check_arm
 from orts_worker.engine.log.pieces import encode_in_pieces, packed
 from orts_worker.engine.log.records import IMPORTING, Action, Chunk, Command, Record, Sync
 from orts_worker.messages.errors import Failure, InvalidInput, LeftForNextWorker
-from orts_worker.messages.phrases import listed
 from orts_worker.stream.clients.kafka import Outgoing, Sender
 from orts_worker.stream.clients.redis import open_redis
 from orts_worker.stream.clients.topics import create_missing_topics, open_admin, partition_counts
@@ -35,6 +34,7 @@ class NoWorker(Failure):
 
 
 def new_command(key: str, action: Action) -> Command:
+    """A command with no author, such as a `Sync`, which leaves nothing in the history."""
     return Command(secrets.token_hex(16), key, action)
 
 
@@ -54,20 +54,22 @@ class Control(DeploymentReader):
         # Told why a wait goes on.
         self.tell: Callable[[str], None] = lambda text: None
 
-    def new_command(self, key: str, action: Action) -> Command:
+    def authored_command(self, key: str, action: Action) -> Command:
+        """A command that the history will list with this connection's `by` and `reason`."""
         return msgspec.structs.replace(new_command(key, action), by=self.by, reason=self.reason)
 
     def may_take_effect(self) -> None:
-        """Call this just before sending a change."""
+        """Note that a change is about to be sent, so that a failure leaves its outcome unknown."""
         self.change_sent = True
 
     async def command(self, key: str, action: Action, after: Offsets | None = None) -> str:
         """Have the experiment's shard carry out an action, and return what it did once that is published.
 
-        A shard carries out whatever is in its log, however old. So only `Disable` is sent before a
-        worker has answered, since any other action could strike at some later time that nobody chose.
+        A shard carries out whatever is in its log, however old. That is safe for `Disable`. Any other
+        user's action could take effect at a time that nobody chose, so a worker must first answer a probe.
+        `Close`, `Reset` and `Sync` wait for the events up to `after`, by default all so far.
         """
-        shard, command = self.shard_of(key), self.new_command(key, action)
+        shard, command = self.shard_of(key), self.authored_command(key, action)
         disables = isinstance(action, Disable)
         if isinstance(action, Disable):
             await self._check_disable(key, action.arm)
@@ -109,7 +111,11 @@ class Control(DeploymentReader):
             raise NoWorker("nothing was done: no worker answered in time; try `orts-worker doctor`") from None
 
     async def reply(self, shard: int, command: str, *, await_restart: bool = False) -> str:
-        """Wait for as long as the shard has an owner, or may soon get one from among the other workers."""
+        """Poll Redis for the reply to a command. A refusal raises `InvalidInput`.
+
+        It waits while the shard has an owner, or may soon get one from among the other workers, and then
+        raises `NoWorker`. With `await_restart` it also allows time for a worker to start.
+        """
         store, told = self.stores[shard], False
         began = owned_at = time.monotonic()
         while True:
@@ -137,10 +143,9 @@ class Control(DeploymentReader):
         return await self.wrong_redis() or "no worker is running; start one with `orts-worker run`"
 
     async def _check_disable(self, key: str, arm: str) -> None:
-        """Refuse what the shard would, since with no worker nobody would hear its refusal."""
+        """Refuse here what the shard would refuse, since with no worker nobody would hear its reply."""
         arms = self.declaration(key).definition.arms
-        if arm not in arms:
-            raise InvalidInput(f"{key} has no arm {arm!r}; it has {listed(arms, 20, str)}")
+        check_arm(key, arm, arms)
         if await self.stores[self.shard_of(key)].has_owner():
             return
         allocation = (await self.allocations([key])).get(key)

@@ -67,7 +67,7 @@ async def import_experiment(control: Control, export: Export[bytes]) -> Imported
     # Only now, since a worker may have started while the rows were sent.
     action.awaits_backfill = await _needs_backfill(control, key)
     control.may_take_effect()
-    await _await_shard(control, shard, control.new_command(key, action))
+    await _await_shard(control, shard, control.authored_command(key, action))
     if published := await declare(control, {key: replace(export.declaration, born=born)}):
         await control.finish_import(key)
     return Imported(published, action.awaits_backfill)
