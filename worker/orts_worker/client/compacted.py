@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Protocol
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
+from orts_worker.connections.clients import stop
 from orts_worker.connections.consumer import Consumer
 from orts_worker.connections.errors import UnreadableBatch
 from orts_worker.connections.kafka_requests import topic_ids
@@ -17,7 +18,6 @@ log = logging.getLogger(__name__)
 _POLL_MS = 500
 _TIMEOUT_SECONDS = 10
 _PROBE_SECONDS = 2.0
-_STOP_SECONDS = 1.0
 _FIRST_RETRY_SECONDS = 0.25
 _LAST_RETRY_SECONDS = 5.0
 _DEFAULTS = {
@@ -58,10 +58,7 @@ async def follow_compacted(topic: str, listener: Listener, **kafka_options: Any)
             listener.lost(str(error) or type(error).__name__)
             log.debug("reading %s failed", topic, exc_info=True)
         finally:
-            # As a task of its own, since aiokafka's stop can raise a CancelledError that is not ours.
-            # Over TLS it can also wait long for a connection to close.
-            stopping = asyncio.gather(consumer.stop(), return_exceptions=True)
-            await asyncio.wait([stopping], timeout=_STOP_SECONDS)
+            await stop(consumer)
         if loop.time() - began > 2 * _LAST_RETRY_SECONDS:
             delay = _FIRST_RETRY_SECONDS
         await asyncio.sleep(delay)

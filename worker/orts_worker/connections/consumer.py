@@ -4,16 +4,15 @@ aiokafka does neither, and has no hook for them. So this changes its inside, for
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-import aiokafka
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.client import AIOKafkaClient, ConnectionGroup
+from aiokafka.client import ConnectionGroup
 from aiokafka.errors import KafkaError
 
+from orts_worker.connections.clients import check_aiokafka, replace_lost_connections
 from orts_worker.connections.errors import Truncated
 from orts_worker.connections.frames import FrameProtocol, FrameReader
 from orts_worker.connections.kafka_requests import end_of_epoch
@@ -24,39 +23,10 @@ from orts_worker.connections.record_batches import (
     RecordBatches,
     Trail,
 )
-from orts_worker.messages.errors import Failure
 
-_KNOWN_AIOKAFKA = "0.14."
 # A packed fetch aims at this many records, since its time and memory follow those and not its bytes.
 _FETCH_RECORDS = 80_000
 _LEAST_FETCH_BYTES, _MOST_FETCH_BYTES, _LEAST_PARTITION_BYTES = 4 << 20, 16 << 20, 1 << 20
-
-
-def check_aiokafka() -> None:
-    """Refuse any version but the one whose inside we know."""
-    if not aiokafka.__version__.startswith(_KNOWN_AIOKAFKA):
-        raise Failure(f"orts-worker needs aiokafka {_KNOWN_AIOKAFKA}x, and this is {aiokafka.__version__}")
-
-
-def replace_lost_connections(client: AIOKafkaClient) -> None:
-    """Keep one client from writing to a connection that has just been lost.
-
-    uvloop answers that with a RuntimeError, where aiokafka expects an OSError. It would end the task that
-    refreshes the metadata, unseen, and the client would then wait for it for ever.
-    """
-    connect = client._get_conn
-
-    async def connect_anew(node: object, **options: Any) -> Any:
-        for _ in range(2):
-            # The greeting of a new connection can meet the same error.
-            with suppress(RuntimeError):
-                connection = await connect(node, **options)
-                if connection is None or (connection._writer and not connection._writer.is_closing()):
-                    return connection
-                connection.close()
-        return None
-
-    client._get_conn = connect_anew
 
 
 class Consumer(AIOKafkaConsumer):  # type: ignore[misc]

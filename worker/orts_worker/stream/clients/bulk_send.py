@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 
 from aiokafka import AIOKafkaProducer
 
-from orts_worker.stream.clients.kafka import SEND_SECONDS, start_producer, stop
+from orts_worker.connections.clients import stop
+from orts_worker.stream.clients.kafka import SEND_SECONDS, start_producer
 from orts_worker.stream.settings import Settings
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
 from aiokafka.partitioner import DefaultPartitioner
 
-from orts_worker.connections.consumer import Consumer, replace_lost_connections
+from orts_worker.connections.clients import replace_lost_connections, stop
+from orts_worker.connections.consumer import Consumer
 from orts_worker.messages.times import MILLISECOND
 from orts_worker.stream import wall
 from orts_worker.stream.settings import Settings
@@ -22,7 +23,6 @@ SEND_SECONDS = 30.0
 
 # Well under the megabyte that a topic takes by default.
 _BATCH_BYTES = 256 << 10
-_STOP_SECONDS = 1.0
 
 _choose_partition = DefaultPartitioner()
 
@@ -34,15 +34,6 @@ class Outgoing(NamedTuple):
     key: bytes | None
     value: bytes | None
     partition: int | None = None
-
-
-async def stop(client: AIOKafkaConsumer | AIOKafkaProducer) -> None:
-    """Stop a client, giving up where it would wait for ever on a broker that is away."""
-    stopping = asyncio.ensure_future(asyncio.gather(client.stop(), return_exceptions=True))
-    await asyncio.wait([stopping], timeout=_STOP_SECONDS)
-    if not stopping.done() and isinstance(client, AIOKafkaProducer):
-        # It would go on retrying, and deliver old records long after their successors.
-        client._sender.sender_task.cancel()
 
 
 @asynccontextmanager

@@ -10,7 +10,7 @@ from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from orts_worker.connections.consumer import check_aiokafka, replace_lost_connections
+from orts_worker.connections.clients import check_aiokafka, replace_lost_connections
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.times import DAY, MILLISECOND
 from orts_worker.stream.clients.brokers import working_broker

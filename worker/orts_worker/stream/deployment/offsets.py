@@ -11,7 +11,8 @@ from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import CoordinatorNotAvailableError, KafkaError
 
-from orts_worker.connections.consumer import Consumer, replace_lost_connections
+from orts_worker.connections.clients import replace_lost_connections
+from orts_worker.connections.consumer import Consumer
 from orts_worker.connections.record_batches import NO_EPOCH
 from orts_worker.stream.deployment.store import Store, least_position
 from orts_worker.stream.settings import Settings
