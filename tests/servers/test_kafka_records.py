@@ -79,7 +79,7 @@ async def test_other_consumers_are_left_alone_and_another_version_is_refused(mon
         Consumer()
 
 
-@pytest.mark.parametrize(("size", "count", "least", "most"), [(10, 200_000, 0, 1.1), (20_000, 400, 1.9, 2.1)])
+@pytest.mark.parametrize(("size", "count", "least", "most"), [(10, 200_000, 0, 1.1), (20_000, 600, 2.9, 3.1)])
 async def test_a_fetch_grows_with_the_size_of_the_records(servers, tmp_path, size, count, least, most):
     with Deployment(servers, tmp_path, shards=1) as deployment:
         deployment.apply(EXPERIMENTS)

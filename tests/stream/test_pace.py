@@ -122,3 +122,14 @@ def test_a_partition_waits_while_it_is_far_ahead_of_one_with_a_backlog(slowest, 
     pace.declare([definition(batch="1h", window="1h")])
     waiting = pace.far_ahead([slowest, reader(1, 5 * HOUR, 10**6)], others_report(*elsewhere))
     assert {partition.partition for partition in waiting} == paused
+
+
+@pytest.mark.parametrize(
+    ("records", "milliseconds", "gathers"),
+    [(50_000, 900, True), (50_000, 1000, False), (400_000, 100, False)],
+)
+def test_a_backlog_is_sent_after_a_second_or_once_there_is_much_of_it(records, milliseconds, gathers):
+    reports = Reports(15 * SECOND)
+    reports.sent(records, NOW)
+    read = [ProgressReport("events", 0, 0, records, behind=True)]
+    assert reports.gathers_backlog(read, NOW + milliseconds * MILLISECOND) == gathers

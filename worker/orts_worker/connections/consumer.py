@@ -26,7 +26,8 @@ from orts_worker.connections.record_batches import (
 
 # A packed fetch aims at this many records, since its time and memory follow those and not its bytes.
 _FETCH_RECORDS = 80_000
-_LEAST_FETCH_BYTES, _MOST_FETCH_BYTES, _LEAST_PARTITION_BYTES = 4 << 20, 16 << 20, 1 << 20
+# The most is for all brokers together, and the least for each.
+_LEAST_FETCH_BYTES, _MOST_FETCH_BYTES, _LEAST_PARTITION_BYTES = 4 << 20, 24 << 20, 1 << 20
 
 
 class Consumer(AIOKafkaConsumer):  # type: ignore[misc]
@@ -89,7 +90,9 @@ class Consumer(AIOKafkaConsumer):  # type: ignore[misc]
         return end if end is not None and end < position else None
 
     def _limit_fetches(self, size: int) -> None:
-        self._fetcher._fetch_max_bytes = size = min(max(size, _LEAST_FETCH_BYTES), _MOST_FETCH_BYTES)
+        brokers = set(map(self._client.cluster.leader_for_partition, self.assignment()))
+        size = min(size, _MOST_FETCH_BYTES)
+        self._fetcher._fetch_max_bytes = max(size // max(1, len(brokers)), _LEAST_FETCH_BYTES)
         self._fetcher._max_partition_fetch_bytes = max(size // 8, _LEAST_PARTITION_BYTES)
 
     async def _clear_or_raise(self, partition: TopicPartition, trail: Trail) -> None:

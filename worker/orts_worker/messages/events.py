@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest
 
 from orts_worker.messages.outputs import ArmCounts, SegmentCounts
 
@@ -95,4 +95,4 @@ def in_use(rows: Rows, column: str, names: Sequence[_Name]) -> list[_Name]:
 
 def hash_ids(ids: Sequence[str]) -> NDArray[np.uint64]:
     """Stored state rests on these hashes, so the function can never change."""
-    return np.fromiter(map(xxh3_64_intdigest, map(str.encode, ids)), np.uint64, len(ids))
+    return np.frombuffer(b"".join(map(xxh3_64_digest, map(str.encode, ids))), ">u8").astype(np.uint64)

@@ -35,9 +35,14 @@ class Parsed:
 
     def add(self, values: Sequence[bytes | None]) -> None:
         start, texts = len(self.structs), values
-        self.size += (size := sum(map(len, filter(None, values))))
-        if size > MAX_RECORD_BYTES or not all(values):
-            texts = [value if value and len(value) <= MAX_RECORD_BYTES else b"" for value in values]
+        try:
+            size = sum(map(len, texts))
+        except TypeError:
+            texts = [value or b"" for value in values]
+            size = sum(map(len, texts))
+        self.size += size
+        if size > MAX_RECORD_BYTES:
+            texts = [text if len(text) <= MAX_RECORD_BYTES else b"" for text in texts]
 
         def defer(place: int) -> Any:
             self.unusual[start + place] = values[place]

@@ -11,9 +11,8 @@ from orts_worker.stream.ingest.partitions import PartitionReader
 
 _SHORTEST_ROUND = 10 * MILLISECOND
 _BUSY_ROUND = 150 * MILLISECOND
-_BACKLOG_ROUND = 500 * MILLISECOND
 _LONGEST_ROUND = SECOND
-_ROUND_RECORDS = 500
+_ROUND_RECORDS, _BACKLOG_RECORDS = 500, 400_000
 # Rounds lengthen slowly, so that the start of a burst is not taken for a trickle.
 _GROWTH = 1.25
 
@@ -45,11 +44,12 @@ class Reports:
 
     def gathers_backlog(self, reports: Collection[ProgressReport], now: int) -> bool:
         """Whether to read on before reporting. Each chunk has a fixed cost in every shard."""
-        longest = min(_BACKLOG_ROUND, self._longest_silence)
+        longest = min(_LONGEST_ROUND, self._longest_silence)
         recent = self._sent_at is not None and now < self._sent_at + longest
+        small = sum(report.end - report.start for report in reports) < _BACKLOG_RECORDS
         unfinished = [r for r in reports if r.drained_at is None and r.end > r.start]
         # The end of a backlog goes in one piece, or the shards would decide twice in quick succession.
-        self._gathers = recent and any(self._gathers or report.behind for report in unfinished)
+        self._gathers = recent and small and any(self._gathers or report.behind for report in unfinished)
         return self._gathers
 
     def sent(self, records: int, now: int) -> None:
