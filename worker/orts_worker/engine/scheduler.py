@@ -23,9 +23,9 @@ from orts_worker.turns import give_way
 # Large enough to spread the cost of each call to numpy, small enough to keep a step short.
 _INBOX_ROWS = 50_000
 _INBOX_AGE = 2 * SECOND
-# This many rows are counted as they come, this long before a deadline in event time, so that few are left.
+# This long before a deadline in event time, ever fewer rows may wait, so that few are left when it comes.
 # Any later, and counting them would hold up the events that pass it.
-_ROWS_BEFORE_DEADLINE, _DEADLINE_LEAD = 14_000, range(130 * MILLISECOND, SECOND)
+_DEADLINE_LEAD = range(130 * MILLISECOND, 2 * SECOND)
 _PREVIEW_INTERVAL_IN_CATCH_UP = MINUTE
 # After a lull, one partition passes a period's end just before the rest, and a preview then is wasted.
 _WAIT_FOR_SLOWER_PARTITIONS = 2 * SECOND
@@ -108,13 +108,11 @@ class Scheduler:
         self._visited.add(key)
 
     def count_if_due(self) -> None:
-        head, rows = self.head, self.inbox.rows
+        head = self.head
         deadline = min(self._timers["close"].earliest, self._timers["period_read"].earliest)
-        is_near = deadline - (head.watermark.time or 0) in _DEADLINE_LEAD
-        if (
-            rows >= (_ROWS_BEFORE_DEADLINE if is_near else _INBOX_ROWS)
-            or head.now >= head.counted_at + _INBOX_AGE
-        ):
+        lead = deadline - (head.watermark.time or 0)
+        part = lead / _DEADLINE_LEAD.stop if lead in _DEADLINE_LEAD else 1
+        if self.inbox.rows >= part * _INBOX_ROWS or head.now >= head.counted_at + _INBOX_AGE:
             self.count()
 
     def count(self) -> None:

@@ -51,11 +51,9 @@ class Host:
 
 
 class Owner(Service):
-    """Loads, folds, publishes and checkpoints one shard, from its claim until this worker loses it.
+    """Works through the log records that it is given, independently of the worker's other shards.
 
-    Works through the records that it is given, independently of the worker's other shards.
-
-    A crash can cut any step short. The next owner takes up from the last checkpoint.
+    It lives for one claim. A crash can cut any step short. The next owner takes up from the last checkpoint.
     """
 
     def __init__(self, number: int, store: Store, host: Host) -> None:
@@ -192,43 +190,46 @@ class Owner(Service):
     async def _advance(self) -> None:
         """Fold a slice of the queue, publish its results, and make a checkpoint if one is due."""
 
-        def fold() -> tuple[int, Snapshot]:
-            return self._loaded.fold(self._queue), self._loaded.snapshot()
+        def fold() -> tuple[int, Snapshot, Publication | None]:
+            size, snapshot = self._loaded.fold(self._queue), self._loaded.snapshot()
+            # In a step of its own, a result would wait for every other shard's fold.
+            return size, snapshot, self._take_publication() if snapshot.has_result else None
 
         host, load = self._host, self._host.checkpoint_load()
         wanted, self._checkpoint_wanted = self._checkpoint_wanted, []
-        folded_bytes, snapshot = await self._step(fold)
+        folded_bytes, snapshot, result = await self._step(fold)
         self._queued_bytes -= folded_bytes
         # The first checkpoint also shows that the claim came to something.
         first = self._never_checkpointed and snapshot.caught_up
         awaited = first or snapshot.has_replies or (snapshot.changed and bool(wanted))
-        rested = self._cadence.is_due(time.monotonic(), load, with_a_result=snapshot.has_result)
+        rested = self._cadence.is_due(time.monotonic(), load, with_a_result=bool(result))
         if awaited or (snapshot.changed and rested):
-            publication = await self._publish()
+            await self._publish(publication := result or await self._step(self._take_publication))
             self.checkpointing = True
             host.on_progress(self)
-            if snapshot.has_result and not awaited:
+            if result and not awaited:
                 await host.others_published(self)
             await self._checkpoint(publication)
             self.checkpointing = False
             snapshot = await self._step(self._loaded.snapshot)
-        elif snapshot.has_result:
-            await self._publish()
+        elif result:
+            await self._publish(result)
             self._cadence.put_off()
         self.snapshot = snapshot
         for done in wanted:
             done.set()
         host.on_progress(self)
 
-    async def _publish(self) -> Publication:
+    def _take_publication(self) -> Publication:
+        return self._loaded.take_publication(self._host.settings)
+
+    async def _publish(self, publication: Publication) -> None:
         """Publish, if the fence holds. After a crash the same records give the same messages again."""
-        publication = await self._step(self._loaded.take_publication, self._host.settings)
         if publication.messages:
             await self._retrying(
                 "checkpoint", partial(self._store.store_allocations, publication.allocations)
             )
             await self._retrying("publish", partial(self._host.sender.send, publication.messages))
-        return publication
 
     async def _checkpoint(self, publication: Publication) -> None:
         """Store the state, the offset and what cannot be published yet. They take effect together."""
