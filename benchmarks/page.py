@@ -36,8 +36,10 @@ def build(options):
     rig.send([checkout_hour("checkout", hour) for hour in range(14 * 24)])
     rig.send(steady("wide", range(options.batches), 500, **dict.fromkeys(arms, 0.05)))
     checkout, published = allocation_of(rig, "checkout"), Published()
-    published.held = {f"e{n}": replace(checkout, experiment=f"e{n}") for n in range(options.experiments - 2)}
-    published.held |= {"checkout": checkout, "wide": allocation_of(rig, "wide")}
+    published.latest = {
+        f"e{n}": replace(checkout, experiment=f"e{n}") for n in range(options.experiments - 2)
+    }
+    published.latest |= {"checkout": checkout, "wide": allocation_of(rig, "wide")}
     published.loaded.set()
     return rig.stored, published
 

@@ -128,7 +128,7 @@ async def test_an_async_program_can_wait_and_the_worker_can_share_the_core(topic
     task.cancel()
     await asyncio.wait([task])
     assert task.cancelled()
-    assert newest.held["e"].policy == "or-ts"
+    assert newest.latest["e"].policy == "or-ts"
 
 
 def test_close_ends_its_thread_even_if_a_connection_never_closes(topic, monkeypatch):
@@ -207,9 +207,9 @@ def test_an_invalid_message_changes_nothing(value):
     newest = NewestAllocations(Routing)
     newest.record(b"e", message("e", 1))
     newest.record(b"e", value)
-    assert versions(newest.held) == {"e": 1}
+    assert versions(newest.latest) == {"e": 1}
     newest.record(b"e", changed(version=2, status="a later release's", drift=7))
-    assert versions(newest.held) == {"e": 2}
+    assert versions(newest.latest) == {"e": 2}
 
 
 def test_reading_the_topic_again_never_shows_its_past():
@@ -219,7 +219,7 @@ def test_reading_the_topic_again_never_shows_its_past():
     newest.rewound()
     for record in (b"back", None), (b"back", message("back", 4)), (b"removed", None):
         newest.record(*record)
-        assert versions(newest.held) == {"back": 5, "removed": 5, "absent": 5}
+        assert versions(newest.latest) == {"back": 5, "removed": 5, "absent": 5}
     newest.record(b"back", message("back", 6))
     newest.caught_up()
-    assert versions(newest.held) == {"back": 6}
+    assert versions(newest.latest) == {"back": 6}

@@ -121,6 +121,6 @@ def test_each_change_is_handed_out_once_even_across_a_restart():
     for number in range(60):
         desk.decider.note(f"change {number}", desk.now, by="ana", reason="why")
     desk.restart()
-    taken = desk.decider.take_changes_noted()
+    taken = desk.decider.take_history()
     assert [(c.what, c.by, c.reason) for c in taken] == [(f"change {n}", "ana", "why") for n in range(60)]
-    assert desk.decider.take_changes_noted() == []
+    assert desk.decider.take_history() == []

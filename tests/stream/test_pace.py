@@ -4,7 +4,7 @@ from aiokafka import TopicPartition
 
 from orts_worker.counting.watermark import IdleLimits, ProgressReport, Watermark
 from orts_worker.messages.times import HOUR, MILLISECOND, MINUTE, SECOND
-from orts_worker.stream.ingest.pace import Pace, Reports
+from orts_worker.stream.ingest.pace import ChunkSchedule, Pace
 from orts_worker.stream.ingest.partitions import PartitionReader
 from tests.engine.rig import definition
 
@@ -62,7 +62,7 @@ def test_rounds_lengthen_in_a_trickle_and_shorten_at_a_burst(longest_round, long
 
 def report_times(arrivals, until):
     """The seconds at which ingest reports, if so many records come in each second."""
-    reports, held, times = Reports(15 * SECOND), 0, []
+    reports, held, times = ChunkSchedule(15 * SECOND), 0, []
     for second in range(until):
         held += arrivals(second)
         if reports.is_due(held, NOW + second * SECOND):
@@ -129,7 +129,7 @@ def test_a_partition_waits_while_it_is_far_ahead_of_one_with_a_backlog(slowest, 
     [(50_000, 900, True), (50_000, 1000, False), (400_000, 100, False)],
 )
 def test_a_backlog_is_sent_after_a_second_or_once_there_is_much_of_it(records, milliseconds, gathers):
-    reports = Reports(15 * SECOND)
+    reports = ChunkSchedule(15 * SECOND)
     reports.sent(records, NOW)
     read = [ProgressReport("events", 0, 0, records, behind=True)]
     assert reports.gathers_backlog(read, NOW + milliseconds * MILLISECOND) == gathers

@@ -99,10 +99,10 @@ def show(
             if worker and worker.process.poll() is not None:
                 return
             tick = asyncio.ensure_future(asyncio.sleep(_TICK_SECONDS))
-            if newest.held.keys() >= STORIES.keys():
+            if newest.latest.keys() >= STORIES.keys():
                 visitors = max(1, round(visitors_per_second * _TICK_SECONDS))
-                events = shop.events(visitors, newest.held, wall.now())
-                view.update(newest.held, shop.base_rate, time.monotonic() - began)
+                events = shop.events(visitors, newest.latest, wall.now())
+                view.update(newest.latest, shop.base_rate, time.monotonic() - began)
                 await control.sender.send(
                     [Outgoing(settings.sources[0], unit.encode(), event) for unit, event in events]
                 )

@@ -26,18 +26,18 @@ _Message = TypeVar("_Message", bound=_AnyAllocation)
 class NewestAllocations(Generic[_Message]):
     """Holds the newest allocation of each experiment.
 
-    A listener for `follow_compacted` that decodes as `message_type`. Any thread may read `held`.
+    A listener for `follow_compacted` that decodes as `message_type`. Any thread may read `latest`.
     """
 
-    def __init__(self, message_type: type[_Message], held: Mapping[str, _Message] | None = None) -> None:
-        self.held = dict(held or {})
+    def __init__(self, message_type: type[_Message], latest: Mapping[str, _Message] | None = None) -> None:
+        self.latest = dict(latest or {})
         self.loaded = threading.Event()
-        # Why `held` may be out of date, or None while it is current.
+        # Why `latest` may be out of date, or None while it is current.
         self.problem: str | None = "not connected yet"
         self._decode = msgspec.json.Decoder(message_type).decode
-        self._next = self.held
+        self._next = self.latest
         self._topic_id: str | None = None
-        self._held_topic_id: str | None = None
+        self._latest_topic_id: str | None = None
 
     def found(self, topic_id: str | None) -> None:
         self._topic_id = topic_id
@@ -62,12 +62,12 @@ class NewestAllocations(Generic[_Message]):
             self._next[experiment] = message
 
     def caught_up(self) -> None:
-        if self._held_topic_id in (None, self._topic_id):
+        if self._latest_topic_id in (None, self._topic_id):
             # Compaction keeps the last record, which may be stale. A new topic's versions start anew.
             for experiment, message in self._next.items():
-                if (known := self.held.get(experiment)) and known.version > message.version:
+                if (known := self.latest.get(experiment)) and known.version > message.version:
                     self._next[experiment] = known
-        self.held, self._held_topic_id = self._next, self._topic_id
+        self.latest, self._latest_topic_id = self._next, self._topic_id
         self.problem = None
         self.loaded.set()
 

@@ -161,10 +161,10 @@ class Subscriber:
         return (kept and await asyncio.wrap_future(kept)) or arm
 
     def allocation(self, experiment: str) -> Routing | None:
-        return self._newest.held.get(experiment)
+        return self._newest.latest.get(experiment)
 
     def allocations(self) -> dict[str, Routing]:
-        return self._newest.held.copy()
+        return self._newest.latest.copy()
 
     @property
     def problem(self) -> str | None:
@@ -213,7 +213,7 @@ class Subscriber:
         attributes: Attributes | None,
     ) -> tuple[str, Future[str | None] | None]:
         """The arm by what is in memory, and the question to Redis that may overrule it."""
-        routing = self._newest.held.get(experiment)
+        routing = self._newest.latest.get(experiment)
         if routing is None:
             return keep or (
                 fallback if isinstance(fallback, str) else assign(experiment, unit, fallback)
@@ -235,7 +235,7 @@ class Subscriber:
     def _restart_in_child(self) -> None:
         # The parent's connections stay referenced, so that nothing here tries to close them.
         _inherited.append(self._background)
-        before, self._newest = self._newest, NewestAllocations(Routing, self._newest.held)
+        before, self._newest = self._newest, NewestAllocations(Routing, self._newest.latest)
         if before.loaded.is_set():
             self._newest.loaded.set()
         self._background = self._start()

@@ -75,7 +75,7 @@ class Decider:
         self.state.history = [*self.state.history[1 - _HISTORY_KEPT :], change]
         self.state.unpublished.append(change)
 
-    def take_changes_noted(self) -> list[Change]:
+    def take_history(self) -> list[Change]:
         """The entries of the history since the last call."""
         changes, self.state.unpublished = self.state.unpublished, []
         return changes

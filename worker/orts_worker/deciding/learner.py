@@ -57,7 +57,7 @@ class Learner:
         self._maturity = Maturity()
         self._preview = Preview()
         self._ranking: Ranking | None = None
-        self._steering: Ranking | None = None
+        self._share_ranking: Ranking | None = None
         self._shares: dict[str, float] | None = None
         self._figures: dict[str, ArmFigures] | None = None
         self._forecast: Forecast | None = None
@@ -96,7 +96,7 @@ class Learner:
         live = [arm for arm in self._live if arm in broken] if len(self._live) > 1 else []
         advice = verdicts.advice(self._findings.streaks, self._definition.rules.hold, live)
         if self.provisional and (advice.winner or advice.drop):
-            return verdicts.against_open_batches(advice, self._steering_now().leader)
+            return verdicts.against_open_batches(advice, self._share_ranking_now().leader)
         return advice
 
     def redefine(self, definition: Definition) -> None:
@@ -164,7 +164,7 @@ class Learner:
 
     def preview(self, open_batches: Sequence[Batch]) -> None:
         """Replace the provisional view with one of these batches. No batches clear it."""
-        self._preview, self._steering, self._shares = Preview(), None, None
+        self._preview, self._share_ranking, self._shares = Preview(), None, None
         if batches := sorted(open_batches, key=lambda batch: batch.start):
             self._preview = Preview.of(
                 batches, self._definition, self._findings, self._maturity, self._models.policy
@@ -183,7 +183,7 @@ class Learner:
             # While every arm is in its warmup, no ranking would change the even split.
             ranking, limits = Ranking(dict.fromkeys(self._live), {}, None), self._definition.share_limits
             if len(self._progress.cold(self._live, self._definition.warmup)) < len(self._live):
-                ranking = self._steering_now().past_limits(limits, self._rank_for_shares)
+                ranking = self._share_ranking_now().past_limits(limits, self._rank_for_shares)
             self._shares = self._shares_of(ranking)
         return dict(self._shares)
 
@@ -266,7 +266,7 @@ class Learner:
         return shares_of(ranking, self._definition, self._progress.batches, cold, self._broken)
 
     def _clear_caches(self) -> None:
-        self._ranking = self._figures = self._forecast = self._steering = self._shares = None
+        self._ranking = self._figures = self._forecast = self._share_ranking = self._shares = None
 
     def _ranking_now(self) -> Ranking:
         if self._ranking is None:
@@ -274,12 +274,12 @@ class Learner:
             self._ranking = rank(self._models.policy.settled(), self._definition, broken, self._live)
         return self._ranking
 
-    def _steering_now(self) -> Ranking:
+    def _share_ranking_now(self) -> Ranking:
         """The ranking behind the shares, which also knows the open batches and allows for movement."""
-        if self._steering is None:
+        if self._share_ranking is None:
             is_settled = not self.provisional and self._definition.effective_decay != "auto"
-            self._steering = self._ranking_now() if is_settled else self._rank_for_shares(self._live)
-        return self._steering
+            self._share_ranking = self._ranking_now() if is_settled else self._rank_for_shares(self._live)
+        return self._share_ranking
 
     def _rank_for_shares(self, arms: Sequence[str]) -> Ranking:
         return rank((self._preview.ahead or self._models).policy, self._definition, self._broken, arms)

@@ -15,7 +15,7 @@ from orts_worker.deciding.actions import Close, Reset, UserAction
 from orts_worker.deciding.decider import Decider
 from orts_worker.engine.amending import Gathering, Revisions
 from orts_worker.engine.counted import Counted
-from orts_worker.engine.experiment_state import PublishedCounts, Standing, State
+from orts_worker.engine.experiment_state import ExperimentProgress, PublishedCounts, State
 from orts_worker.engine.log.records import Backfilled, Declaration
 from orts_worker.engine.timers import Deadlines
 from orts_worker.messages.definitions import Definition
@@ -71,29 +71,31 @@ class Experiment:
     def deadlines(self) -> Deadlines:
         state, batch = self.state, self.definition.batch_us
         if not self.batches:
-            return Deadlines(news=self.news_due)
+            return Deadlines(log_time=self.log_deadline)
         closes = [] if self.state.incomplete else [self.batches.next_close]
-        closes += [] if self.state.held else [self.batches.next_final]
+        closes += [] if self.state.amendments_paused else [self.batches.next_final]
         return Deadlines(
             close=min(closes, default=NEVER),
             period_read=(state.previewed.read // batch + 1) * batch,
             period_over=Watermark.front_ending((state.previewed.over // batch + 1) * batch, batch),
-            news=self.news_due,
+            log_time=self.log_deadline,
         )
 
     @property
-    def news_due(self) -> int:
+    def log_deadline(self) -> int:
         return min(self.decider.next_transition, self.state.refresh_at, self.state.amendments_due)
 
-    def progress(self) -> Standing:
+    def progress(self) -> ExperimentProgress:
         decided, attributes = self.decider.state, list(self.definition.attributes)
         cells = self.batches.enrolment.cells if self.batches else self._counted.cells
         pooled = [attributes[place] for place in cells.pooled()]
-        standing = Standing(self._events(), decided.outcomes, decided.last_start, pooled_attributes=pooled)
+        progress = ExperimentProgress(
+            self._events(), decided.outcomes, decided.last_start, pooled_attributes=pooled
+        )
         if not self.batches:
-            return standing
+            return progress
         schedule, latest = self.batches.enrolment.schedule, self.batches.latest_exposure
-        return standing._replace(
+        return progress._replace(
             latest_exposure=latest if latest >= 0 else None,
             closed_until=schedule.closed[GOAL_NUMBER],
             final_until=schedule.final[GOAL_NUMBER],
@@ -122,7 +124,7 @@ class Experiment:
             self.batches.purge(purged)
             self._join.redefine(self.batches.enrolment, self.definition)
 
-    def notice(self, now: int) -> None:
+    def counts_changed(self, now: int) -> None:
         """Hear that new events have changed the counts."""
         state = self.state
         if self.batches:
@@ -134,9 +136,9 @@ class Experiment:
         """Close the batches that are due, and make final those that are past `lateness`."""
         assert self.batches
         closed = [] if self.state.incomplete else self.batches.close(event_time)
-        self._learn(closed + ([] if self.state.held else self.batches.finalise(event_time)), now)
+        self._learn(closed + ([] if self.state.amendments_paused else self.batches.finalise(event_time)), now)
 
-    def turn(self, periods: Periods, now: int) -> None:
+    def end_period(self, periods: Periods, now: int) -> None:
         """A period has ended: look at the open batches. Amendments follow once its allocation is out."""
         state = self.state
         if periods.read > state.previewed.read:
@@ -144,7 +146,7 @@ class Experiment:
         state.previewed = periods
         self._preview(now)
 
-    def attend(self, now: int, may_refit: bool) -> int:
+    def fire_log_timers(self, now: int, may_refit: bool) -> int:
         """Do what the log's time has made due, and return how many batches were fitted again."""
         state, refitted = self.state, 0
         if state.held_until is not None and state.held_until <= now:
@@ -161,7 +163,7 @@ class Experiment:
         self.unpublished |= self.state.refresh_at < NEVER
 
     def amend(self, now: int) -> int:
-        if not self.batches or self.state.gathering.first_at is None or self.state.held:
+        if not self.batches or self.state.gathering.first_at is None or self.state.amendments_paused:
             return 0
         length = self.batches.refit_length
         self.state.gathering.spend(now, length)
@@ -180,13 +182,13 @@ class Experiment:
             if (start := from_datetime(closed.start)) not in as_sent:
                 self.revisions.issued.setdefault(start, 0)
             closed.arms = as_sent.get(start, closed.arms)
-            self._report(closed)
+            self._audit(closed)
         self.revisions.forget_first_revisions()
         self.decider.purge(self.decider.due_for_purge(max(each.start for each in batches)))
 
     def end_import(self, now: int) -> None:
         self.state.importing, self.undecided = False, True
-        self.notice(now)
+        self.counts_changed(now)
         self._preview(now)
 
     def hold_for_backfill(self, run: str, now: int) -> None:
@@ -205,7 +207,7 @@ class Experiment:
             return done
         self.batches.adopt_conversions(uncounted_from)
         self.batches.extend_metrics(max(since, backfill.whole_from))
-        self.notice(now)
+        self.counts_changed(now)
         self.amend(now)
         self._preview(now)
         if (final := self.batches.enrolment.schedule.final[GOAL_NUMBER]) > since:
@@ -257,7 +259,7 @@ class Experiment:
         if batches:
             self.state.amendments += sum(each.amended and each.metric == GOAL for each in batches)
             for closed in self.decider.learn([each.ordered(self.definition.arms) for each in batches], now):
-                self._report(closed)
+                self._audit(closed)
             self.undecided = True
         self._mark_closed()
         schedule = self.batches.enrolment.schedule
@@ -275,7 +277,7 @@ class Experiment:
             for name, (number, _) in enrolment.metrics.items():
                 self.decider.mark_closed(enrolment.schedule.closed[number], name)
 
-    def _report(self, closed: ClosedBatch) -> None:
+    def _audit(self, closed: ClosedBatch) -> None:
         self.revisions.issue(closed)
         self.audit.append(closed)
         self.undecided = True

@@ -46,19 +46,19 @@ class State(Struct):
         return self.awaits_backfill or self.importing
 
     @property
-    def held(self) -> bool:
+    def amendments_paused(self) -> bool:
         """Whether batches may be neither amended nor made final."""
         return self.incomplete or self.held_until is not None
 
     @property
     def amendments_due(self) -> int:
         """The log's time at which amendments are to be published, or a hold on them ends."""
-        if self.held:
+        if self.amendments_paused:
             return self.held_until or NEVER
         return self.gathering.due_at(self.declaration.definition.batch_us)
 
 
-class Standing(NamedTuple):
+class ExperimentProgress(NamedTuple):
     """How far an experiment has come, for Prometheus and `doctor`. Times are None with `input: counts`."""
 
     events: EventCounts

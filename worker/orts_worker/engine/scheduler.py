@@ -41,7 +41,7 @@ _REWRITES_PER_ROW = 12
 class Scheduler:
     """Holds a shard's experiments and their join, and knows which of them a record has touched.
 
-    Whoever changes an experiment gets it from `visit`. `keep_deadlines` then sets its timers, publishes
+    Whoever changes an experiment gets it from `visit`. `fire_timers` then sets its timers, publishes
     it and marks it for the next checkpoint, so nothing else need track changes.
     """
 
@@ -121,15 +121,15 @@ class Scheduler:
             self.head.counted_at = self.head.now
             self.head.untidied += self.inbox.rows
             self.join.add(self.inbox.take())
-        self._notice()
+        self._tell_of_new_counts()
 
-    def _notice(self) -> None:
+    def _tell_of_new_counts(self) -> None:
         for key in self.join.take_noticed():
-            self.experiments[key].notice(self.head.now)
-            self._timers["news"].set(key, self.experiments[key].news_due)
+            self.experiments[key].counts_changed(self.head.now)
+            self._timers["log_time"].set(key, self.experiments[key].log_deadline)
             self.unsaved.add(key)
 
-    def keep_deadlines(self, outbox: Outbox) -> bool:
+    def fire_timers(self, outbox: Outbox) -> bool:
         """Do what has fallen due, and publish what has changed. Say whether a period ended."""
         head, watermark, timers = self.head, self.head.watermark, self._timers
         self._reschedule()
@@ -141,13 +141,13 @@ class Scheduler:
                 self.visit(key).close(watermark.time or 0, head.now)
             for key in turning:
                 experiment = self.visit(key)
-                experiment.turn(watermark.periods(experiment.definition.batch_us), head.now)
-        if attending := timers["news"].pop(head.now):
+                experiment.end_period(watermark.periods(experiment.definition.batch_us), head.now)
+        if due := timers["log_time"].pop(head.now):
             self.count()
             # Amendments wait for a record that ends no period, and a long queue of them for several.
             allowed = 0 if closing or turning else _REFITS_IN_A_STEP
-            for key in attending:
-                allowed -= self.visit(key).attend(head.now, may_refit=allowed > 0)
+            for key in due:
+                allowed -= self.visit(key).fire_log_timers(head.now, may_refit=allowed > 0)
         self._publish(outbox)
         if timers["period_over"].earliest > (watermark.front or 0):
             head.outrun_at = None
@@ -193,7 +193,7 @@ class Scheduler:
                 give_way()
                 experiment.publish(head.version, head.now, rest, open_counts.get(experiment.key, {}))
                 outbox.batches += experiment.audit
-                outbox.changes += [(experiment.key, c) for c in experiment.decider.take_changes_noted()]
+                outbox.changes += [(experiment.key, c) for c in experiment.decider.take_history()]
                 experiment.audit = []
             head.unannounced.update(removed, (each.key for each in changed))
         self._reschedule()
@@ -201,7 +201,7 @@ class Scheduler:
         self._visited = set()
 
     def _reschedule(self) -> None:
-        self._notice()
+        self._tell_of_new_counts()
         for key in self._visited:
             self._set_timers(key)
 

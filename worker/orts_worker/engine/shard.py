@@ -88,14 +88,14 @@ class Shard:
         self._imports.drop_needless()
         if isinstance(record, Chunk):
             self._imports.step_if_rested()
-        period_ended = self._scheduler.keep_deadlines(self.outbox)
+        period_ended = self._scheduler.fire_timers(self.outbox)
         if isinstance(record, Chunk | Backfill):
             self._scheduler.tidy(period_ended, may_age=not self._imports.counting)
         for command in [command for command in head.waiting if self._is_ready(command)]:
             head.waiting.remove(command)
             self._answer(command)
             self._imports.drop_needless()
-            self._scheduler.keep_deadlines(self.outbox)
+            self._scheduler.fire_timers(self.outbox)
 
     def take_allocations(self) -> dict[str, Allocation | None]:
         """The latest allocation of each experiment that changed, or None for one that was removed."""

@@ -14,8 +14,8 @@ class Deadlines(NamedTuple):
     period_read: int = NEVER
     # By the fastest partition: a period is over.
     period_over: int = NEVER
-    # By the log's time: the status changes, or news is to be published.
-    news: int = NEVER
+    # By the log's time: the status changes, or counts or amendments are to be published.
+    log_time: int = NEVER
 
 
 class Timers:

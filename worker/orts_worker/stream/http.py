@@ -60,7 +60,7 @@ def read_only_routes(settings: Settings, published: Published) -> list[web.Route
         # An empty answer would tell a flag service that every flag is gone.
         if not published.loaded.is_set():
             raise web.HTTPServiceUnavailable(text="the allocations are not loaded yet\n")
-        return published.held
+        return published.latest
 
     return [
         *Page(settings, published).routes(),

@@ -34,10 +34,12 @@ class Parsed:
         self._layout, self._parse, self._registry = layout, parse, registry
 
     def add(self, values: Sequence[bytes | None]) -> None:
-        start, texts = len(self.structs), values
+        start = len(self.structs)
+        texts: Sequence[Any] = values
         try:
             size = sum(map(len, texts))
         except TypeError:
+            # A tombstone has no value. They are too rare to look for first.
             texts = [value or b"" for value in values]
             size = sum(map(len, texts))
         self.size += size

@@ -58,7 +58,7 @@ class Control(DeploymentReader):
         """A command that the history will list with this connection's `by` and `reason`."""
         return msgspec.structs.replace(new_command(key, action), by=self.by, reason=self.reason)
 
-    def may_take_effect(self) -> None:
+    def note_change_sent(self) -> None:
         """Note that a change is about to be sent, so that a failure leaves its outcome unknown."""
         self.change_sent = True
 
@@ -78,7 +78,7 @@ class Control(DeploymentReader):
         if isinstance(action, Close | Reset | Sync):
             command.after = await self.event_ends() if after is None else after
         if not isinstance(action, Sync):
-            self.may_take_effect()
+            self.note_change_sent()
         await self.append([(shard, command)])
         try:
             return await self.reply(shard, command.id, await_restart=self.change_sent and not disables)

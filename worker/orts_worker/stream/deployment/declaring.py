@@ -95,7 +95,7 @@ async def declare(control: Control, declarations: Mapping[str, Declaration | Non
         if declaration is None and control.settings.history_topic in control.partitions
     ]
     if outgoing:
-        control.may_take_effect()
+        control.note_change_sent()
     revisions = (await control.sender.send(outgoing))[: len(declarations)]
     control.declared.update({key: each for key, each in declarations.items() if each})
     if definitions.deployment is None and (declarations or control.declared):

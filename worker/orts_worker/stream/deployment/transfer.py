@@ -66,7 +66,7 @@ async def import_experiment(control: Control, export: Export[bytes]) -> Imported
             ahead = 0
     # Only now, since a worker may have started while the rows were sent.
     action.awaits_backfill = await _needs_backfill(control, key)
-    control.may_take_effect()
+    control.note_change_sent()
     await _await_shard(control, shard, control.authored_command(key, action))
     if published := await declare(control, {key: replace(export.declaration, born=born)}):
         await control.finish_import(key)

@@ -98,7 +98,7 @@ class _Feed:
         control = self._control
         if not loads:
             return
-        control.may_take_effect()
+        control.note_change_sent()
         await control.append([(self._shard, Backfill(self._key, self._run, loads))])
         self._bytes += sum(len(load.exposures) + len(load.conversions) + len(load.links) for load in loads)
         if self._bytes >= _STRIDE_EVENTS * EXPOSURE.itemsize:

@@ -24,7 +24,7 @@ _RESERVE = 60 * _TRICKLE_REPORT
 _FOLLOW_UP = 3 * SECOND
 
 
-class Reports:
+class ChunkSchedule:
     """Says when ingest writes to the shard log. Times are by a clock that never steps back."""
 
     def __init__(self, longest_silence: int) -> None:

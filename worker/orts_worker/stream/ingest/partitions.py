@@ -18,8 +18,8 @@ class PartitionReader:
     """How far ingest has read one event partition, in offsets and in event time."""
 
     partition: TopicPartition
-    # All before `reported` is in the shard log or on its way, and all before `position` has been fetched.
-    reported: int
+    # All before `sent_until` is in the shard log or on its way, and all before `position` has been fetched.
+    sent_until: int
     position: int
     lag: int | None = None
     drained_at: int | None = None
@@ -46,20 +46,20 @@ class PartitionReader:
             self.progress.add(times, stamps, now)
 
     def take_report(self) -> ProgressReport:
-        if self.position > self.reported:
+        if self.position > self.sent_until:
             self.event_time = self.progress.time(drained=self.lag == 0) or self.event_time
         report = ProgressReport(
             self.partition.topic,
             self.partition.partition,
-            start=self.reported,
+            start=self.sent_until,
             end=self.position,
             delivered=self.delivered,
             progress=self.event_time,
             drained_at=self.drained_at,
             behind=self.behind,
-            epochs=tuple(each for each in self.epochs if self.reported <= each[0] < self.position),
+            epochs=tuple(each for each in self.epochs if self.sent_until <= each[0] < self.position),
         )
-        self.reported, self.delivered = self.position, False
+        self.sent_until, self.delivered = self.position, False
         return report
 
     @property

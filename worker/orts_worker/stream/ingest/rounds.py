@@ -22,7 +22,7 @@ from orts_worker.stream.deployment.offsets import OffsetCommitter, resume_offset
 from orts_worker.stream.folding.shards import Shards
 from orts_worker.stream.ingest.forwarder import Fetched, Forwarder
 from orts_worker.stream.ingest.notices import Notices
-from orts_worker.stream.ingest.pace import Pace, Reports
+from orts_worker.stream.ingest.pace import ChunkSchedule, Pace
 from orts_worker.stream.ingest.partitions import PartitionReader
 from orts_worker.stream.ingest.rejections import RejectionWatch
 from orts_worker.stream.service import Service
@@ -62,7 +62,7 @@ class Ingest(Service):
         # A silence is known only from reports, so they must come several times within `idle`.
         self._longest_silence = min(15 * SECOND, settings.idle // 4)
         self._pace = Pace(self._longest_silence)
-        self._reports = Reports(self._longest_silence)
+        self._schedule = ChunkSchedule(self._longest_silence)
         self._committer = OffsetCommitter()
         # The latest report, which may still be on its way. Its result is its offset in each shard's log.
         self._sending: asyncio.Future[dict[int, int]]
@@ -119,7 +119,7 @@ class Ingest(Service):
                 # definitions, may have cut a round short, and a report would then pass over its events.
                 async with member.lock:
                     if damage.partition in self.sources:
-                        await self._report(member, forwarder)
+                        await self._send_chunks(member, forwarder)
                         await self._sending
                 raise
             except OffsetOutOfRangeError as error:
@@ -147,9 +147,9 @@ class Ingest(Service):
                 latest = self._round(began, bool(fetched))
                 if topping_up := not topping_up and self._is_worth_topping_up(latest):
                     continue
-                reported = await self._report_if_due(member, forwarder, latest)
+                sent = await self._send_if_due(member, forwarder, latest)
                 await self._committer.save(member.consumer)
-            await self._rest(latest, reported)
+            await self._rest(latest, sent)
 
     def _wait(self, wanted: list[TopicPartition]) -> float:
         """How many seconds a fetch may wait for records."""
@@ -169,7 +169,7 @@ class Ingest(Service):
         self.sources = {
             partition: PartitionReader(partition, offset, offset) for partition, offset in offsets.items()
         }
-        self._reports = Reports(self._longest_silence)
+        self._schedule = ChunkSchedule(self._longest_silence)
         forwarder.discard()
         member.start(offsets)
 
@@ -202,35 +202,35 @@ class Ingest(Service):
             return False
         return self._pace.nears_a_close(latest.reports, latest.began)
 
-    async def _rest(self, latest: _Round, reported: bool) -> None:
+    async def _rest(self, latest: _Round, sent: bool) -> None:
         """Let live events gather, and keep no further ahead of the shards than is of use."""
         if latest.live:
             # Once one partition has passed a deadline, the others are about to.
             if not latest.passes_a_deadline:
                 await asyncio.sleep(self._pace.rest(latest.reports, latest.began, wall.now()) / SECOND)
             # Allocations that are on their way out go before the next round's decoding.
-            await self._shards.handled(await self._sending if reported else {})
-        elif reported:
+            await self._shards.handled(await self._sending if sent else {})
+        elif sent:
             # Staying one report ahead keeps the log short, so no command waits behind a backlog.
             await self._shards.handled(self._sent_before)
 
-    async def _report_if_due(self, member: Member, forwarder: Forwarder, latest: _Round) -> bool:
+    async def _send_if_due(self, member: Member, forwarder: Forwarder, latest: _Round) -> bool:
         records, now = sum(report.end - report.start for report in latest.reports), _monotonic()
-        if records and self._reports.gathers_backlog(latest.reports, now):
+        if records and self._schedule.gathers_backlog(latest.reports, now):
             return False
-        if not (self._reports.is_due(records, now) or (records and self._is_awaited(forwarder, latest))):
+        if not (self._schedule.is_due(records, now) or (records and self._is_awaited(forwarder, latest))):
             return False
         if not records:
             await forwarder.learn_definitions()
         await forwarder.check_topics()
-        self._reports.sent(records, _monotonic())
-        await self._report(member, forwarder)
+        self._schedule.sent(records, _monotonic())
+        await self._send_chunks(member, forwarder)
         # A catch-up decodes on while the brokers take the report.
         if not any(report.behind for report in latest.reports):
             await self._sending
         return True
 
-    async def _report(self, member: Member, forwarder: Forwarder) -> None:
+    async def _send_chunks(self, member: Member, forwarder: Forwarder) -> None:
         """Begin to send what has been read, once the last report has arrived."""
         self._sent_before = await self._sending
         if not (sources := self.sources):
@@ -240,7 +240,7 @@ class Ingest(Service):
             own = [p.partition for p in sources if p.topic == topic]
             partitions[topic] = 1 + max([*own, *(member.consumer.partitions_for_topic(topic) or [0])])
         reports = [source.take_report() for source in sources.values()]
-        offsets = {partition: source.reported for partition, source in sources.items()}
+        offsets = {partition: source.sent_until for partition, source in sources.items()}
 
         def acknowledge() -> None:
             self._committer.acknowledged = offsets

@@ -13,7 +13,7 @@ from orts_worker import __version__
 from orts_worker.bandit import SkipReason
 from orts_worker.counting.watermark import Watermark
 from orts_worker.deciding.journal import EXCLUDED, FITTED
-from orts_worker.engine.experiment_state import Standing
+from orts_worker.engine.experiment_state import ExperimentProgress
 from orts_worker.engine.log.records import Declaration
 from orts_worker.messages.outputs import Allocation, EventCounts
 from orts_worker.messages.times import SECOND
@@ -43,7 +43,7 @@ _MAY_FALL = ("repeated_exposures", "units_in_two_arms", "conversions_without_exp
 class _Experiments(NamedTuple):
     """What one shard's experiments showed at one moment."""
 
-    standings: dict[str, tuple[Standing, Declaration]]
+    progress: dict[str, tuple[ExperimentProgress, Declaration]]
     allocations: dict[str, Allocation]
     front: int | None
 
@@ -78,9 +78,9 @@ class Metrics:
             _add_shard(lines, number, owner.snapshot)
         # Until a shard has caught up, its counters would be older than those that the last owner showed.
         for experiments in await self._look_at_experiments(self._shards.snapshots):
-            for key, (standing, declaration) in experiments.standings.items():
-                peaks[key] = Peaks.of(standing, self._peaks.get(key))
-                add_counters(lines, key, standing, peaks[key], declaration, experiments.front)
+            for key, (progress, declaration) in experiments.progress.items():
+                peaks[key] = Peaks.of(progress, self._peaks.get(key))
+                add_counters(lines, key, progress, peaks[key], declaration, experiments.front)
                 await self._give_way()
             await self._add_allocations(lines, experiments.allocations, rendered)
         self._rendered, self._peaks = rendered, peaks
@@ -106,7 +106,7 @@ class Metrics:
         """A shard that is in a long step is shown as it was at the last look."""
         owners = [self._shards.owners[number] for number in numbers]
         waiting = {owner: look for owner, look in self._looks.items() if not look.done()}
-        looks = self._looks = {o: waiting.get(o) or o.look(_standings) for o in owners}
+        looks = self._looks = {o: waiting.get(o) or o.look(_progress_in) for o in owners}
         if looks:
             await asyncio.wait(looks.values(), timeout=_LOOK_SECONDS)
         self._seen = {owner: self._seen[owner] for owner in owners if owner in self._seen}
@@ -133,10 +133,10 @@ class Metrics:
             self._slice_ends = time.monotonic() + _SLICE_SECONDS
 
 
-def _standings(loaded: LoadedShard) -> _Experiments:
-    standings = {key: (e.progress(), e.declaration) for key, e in loaded.shard.experiments.items()}
+def _progress_in(loaded: LoadedShard) -> _Experiments:
+    progress = {key: (e.progress(), e.declaration) for key, e in loaded.shard.experiments.items()}
     # The shard goes on changing its own count of outcomes.
-    frozen = {key: (s._replace(outcomes=dict(s.outcomes)), d) for key, (s, d) in standings.items()}
+    frozen = {key: (s._replace(outcomes=dict(s.outcomes)), d) for key, (s, d) in progress.items()}
     return _Experiments(frozen, dict(loaded.allocations), loaded.shard.head.watermark.front)
 
 
@@ -177,23 +177,23 @@ class Peaks(NamedTuple):
     last_start: int
 
     @classmethod
-    def of(cls, standing: Standing, earlier: "Peaks | None") -> "Peaks":
-        events, outcomes = standing.events, standing.outcomes
+    def of(cls, progress: ExperimentProgress, earlier: "Peaks | None") -> "Peaks":
+        events, outcomes = progress.events, progress.outcomes
         # No late event takes these two back, so if they fall the experiment has begun again.
         if earlier and events.exposures >= earlier.events.exposures:
             highest = {name: max(getattr(events, name), getattr(earlier.events, name)) for name in _MAY_FALL}
             events = replace(events, **highest)
-        if earlier and standing.last_start >= earlier.last_start:
+        if earlier and progress.last_start >= earlier.last_start:
             outcomes = outcomes | {
                 name: n for name, n in earlier.outcomes.items() if n > outcomes.get(name, 0)
             }
-        return cls(events, outcomes, standing.last_start)
+        return cls(events, outcomes, progress.last_start)
 
 
 def add_counters(
     lines: Lines,
     key: str,
-    standing: Standing,
+    progress: ExperimentProgress,
     peaks: Peaks,
     declaration: Declaration,
     front: int | None,
@@ -204,7 +204,7 @@ def add_counters(
     lines.add_each(m.SKIPPED, outcomes, own)
     if declaration.definition.input != "events":
         return
-    lines.add(m.AMENDED, standing.amendments, own)
+    lines.add(m.AMENDED, progress.amendments, own)
     events = peaks.events
     exposures = {
         "repeated": events.repeated_exposures,
@@ -219,7 +219,7 @@ def add_counters(
     lines.add_each(m.DROPPED_EXPOSURES, exposures, own)
     lines.add_each(m.DROPPED_CONVERSIONS, conversions, own)
     lines.add(m.TWO_ARMS, events.units_in_two_arms, own)
-    lines.add_each(m.EVENT_COUNTS, asdict(standing.events), own)
+    lines.add_each(m.EVENT_COUNTS, asdict(progress.events), own)
     # Measured by the newest events and not by the wall, so that a site with no visitors is never overdue.
-    overdue = 0 if front is None or standing.next_due is None else max(0, front - standing.next_due)
+    overdue = 0 if front is None or progress.next_due is None else max(0, front - progress.next_due)
     lines.add(m.OVERDUE, overdue / SECOND, own)

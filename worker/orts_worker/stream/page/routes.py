@@ -68,7 +68,7 @@ class Page:
     async def _list(self, request: web.Request) -> web.Response:
         if not self._published.loaded.is_set():
             return await self._loading(request, "./")
-        query, held, notice = request.query, self._published.held.copy(), self._notice
+        query, held, notice = request.query, self._published.latest.copy(), self._notice
         page = int(number) if (number := query.get("page", "")[:9]).isdecimal() else 1
 
         def render() -> bytes:
@@ -88,7 +88,7 @@ class Page:
         root = "../" * (request.rel_url.raw_path.count("/") - 1)
         if not self._published.loaded.is_set():
             return await self._loading(request, root)
-        if (allocation := self._published.held.get(key)) is None:
+        if (allocation := self._published.latest.get(key)) is None:
             text = f"Nothing is published as “{key}”. It may have been removed, or no worker has taken it up."
             return await self._answer(
                 request, partial(html.message_page, "No such experiment", text, name, root), 404

@@ -146,5 +146,5 @@ async def load_from_redis(settings: Settings, allocations: NewestAllocations[All
             continue
         if held and not allocations.loaded.is_set():
             log.warning("answering by the allocations in Redis until Kafka can be read")
-            allocations.held = held
+            allocations.latest = held
             allocations.loaded.set()

@@ -57,7 +57,7 @@ class Ofrep:
         key = request.match_info["key"]
         try:
             unit, context = await self._read(request)
-            if (allocation := self._allocations.held.get(key)) is None:
+            if (allocation := self._allocations.latest.get(key)) is None:
                 raise _Refusal(404, "FLAG_NOT_FOUND", "there is no such experiment")
         except _Refusal as refusal:
             return _json({"key": key, **refusal.body}, refusal.status)
@@ -68,7 +68,7 @@ class Ofrep:
             unit, context = await self._read(request)
         except _Refusal as refusal:
             return _json(refusal.body, refusal.status)
-        held = [allocation for _, allocation in sorted(self._allocations.held.items())]
+        held = [allocation for _, allocation in sorted(self._allocations.latest.items())]
         flags = []
         for start in range(0, len(held), _BULK_STEP):
             step = held[start : start + _BULK_STEP]
