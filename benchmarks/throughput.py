@@ -4,7 +4,9 @@ Time runs from the first fetch to the last allocation. Every contender's batches
 """
 
 import argparse
+import os
 import sys
+from collections import deque
 from contextlib import contextmanager
 from functools import partial
 from statistics import median
@@ -35,6 +37,9 @@ def race(servers, workload, contenders, runs):
     """Each contender's medians. They take turns, so that a slow spell of the machine falls on all alike."""
     results = {title: [] for title in contenders}
     with backlog(servers, workload) as events:
+        # Or the first to run would share the cores with the disk's writing, and warm the broker for the rest.
+        os.sync()
+        deque(events.namespace.read_through("events"), maxlen=0)
         for _ in range(runs):
             for title, run in contenders.items():
                 results[title].append(result := run(servers, events))

@@ -94,13 +94,16 @@ class Namespace:
 
     def published(self, kind, message_type=None):
         """All that the topic holds now."""
+        return list(self.read_through(kind, message_type))
+
+    def read_through(self, kind, message_type=None):
         topic = self.topic(kind)
         latest = {TopicPartition(topic, n): OffsetSpec.latest() for n in self._topics()[topic].partitions}
-        count = sum(end.result().offset for end in self._admin.list_offsets(latest).values())
-        messages = []
+        left = sum(end.result().offset for end in self._admin.list_offsets(latest).values())
         with self.reader(kind, message_type) as read:
-            wait_for(lambda: messages.extend(read()) or len(messages) >= count, what=f"the end of {topic}")
-        return messages
+            while left > 0:
+                yield from (messages := wait_for(read, what=f"the end of {topic}"))
+                left -= len(messages)
 
     def _topics(self):
         return self._admin.list_topics(timeout=30).topics
@@ -110,7 +113,7 @@ class EventTopic:
     """A new topic for one workload."""
 
     def __init__(self, namespace, workload):
-        self.workload = workload
+        self.namespace, self.workload = namespace, workload
         self.name = namespace.create("events", workload.partitions)
         batching = {"linger.ms": 5, "batch.size": 1 << 16, "enable.idempotence": True}
         self._producer = Producer({**namespace.client, **batching})
