@@ -1,10 +1,11 @@
-"""A Redis Cluster of local processes."""
+"""Clusters of local processes."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from redis import Redis
 
-from tests.servers import LocalRedis, free_port, wait_for
+from tests.servers import LocalKafka, LocalRedis, free_port, wait_for
 
 SLOTS = 16384
 
@@ -29,4 +30,24 @@ def redis_cluster(folder, config=None):
         wait_for(lambda: all(n.admin.execute_command("CLUSTER INFO")["cluster_state"] == "ok" for n in nodes))
         replica.admin.execute_command("CLUSTER REPLICATE", first.admin.execute_command("CLUSTER MYID"))
         wait_for(lambda: replica.admin.info("replication").get("master_link_status") == "up")
+        yield nodes
+
+
+@contextmanager
+def kafka_cluster(folder, config=None):
+    """Three nodes, numbered from 0, each both broker and controller. Topics have three replicas."""
+    nodes = [LocalKafka(folder / f"node-{number}") for number in range(3)]
+    controllers = [node.config["controller.quorum.voters"].partition("@")[2] for node in nodes]
+    shared = {
+        "controller.quorum.voters": ",".join(f"{n}@{address}" for n, address in enumerate(controllers)),
+        "default.replication.factor": 3,
+        "offsets.topic.replication.factor": 3,
+        "min.insync.replicas": 2,
+    }
+    with ExitStack() as running, ThreadPoolExecutor(len(nodes)) as starting:
+        for number, node in enumerate(nodes):
+            node.config |= shared | {"node.id": number} | (config or {})
+            running.callback(node.kill)
+        # None listens until most have started.
+        list(starting.map(LocalKafka.start, nodes))
         yield nodes

@@ -1,13 +1,12 @@
-"""What each of our aiokafka clients needs to outlast a broker's restart, and to stop in good time."""
+"""What each of our aiokafka clients needs to outlast a broker's failure, and to stop in good time."""
 
 import asyncio
-from contextlib import suppress
-from typing import Any
 
 import aiokafka
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.client import AIOKafkaClient
 
+from orts_worker.connections.failover import Failover
 from orts_worker.messages.errors import Failure
 
 _KNOWN_AIOKAFKA = "0.14."
@@ -20,25 +19,10 @@ def check_aiokafka() -> None:
         raise Failure(f"orts-worker needs aiokafka {_KNOWN_AIOKAFKA}x, and this is {aiokafka.__version__}")
 
 
-def replace_lost_connections(client: AIOKafkaClient) -> None:
-    """Keep one client from writing to a connection that has just been lost.
-
-    uvloop answers that with a RuntimeError, where aiokafka expects an OSError. It would end the task that
-    refreshes the metadata, unseen, and the client would then wait for it for ever.
-    """
-    connect = client._get_conn
-
-    async def connect_anew(node: object, **options: Any) -> Any:
-        for _ in range(2):
-            # The greeting of a new connection can meet the same error.
-            with suppress(RuntimeError):
-                connection = await connect(node, **options)
-                if connection is None or (connection._writer and not connection._writer.is_closing()):
-                    return connection
-                connection.close()
-        return None
-
-    client._get_conn = connect_anew
+def add_failover(client: AIOKafkaClient) -> None:
+    """Have one client replace its lost connections, and work around a broker that is dead or frozen."""
+    check_aiokafka()
+    Failover(client)
 
 
 async def stop(client: AIOKafkaConsumer | AIOKafkaProducer) -> None:

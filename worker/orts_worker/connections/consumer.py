@@ -12,7 +12,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.client import ConnectionGroup
 from aiokafka.errors import KafkaError
 
-from orts_worker.connections.clients import check_aiokafka, replace_lost_connections
+from orts_worker.connections.clients import add_failover, check_aiokafka
 from orts_worker.connections.errors import Truncated
 from orts_worker.connections.frames import FrameProtocol, FrameReader
 from orts_worker.connections.kafka_requests import end_of_epoch
@@ -41,7 +41,7 @@ class Consumer(AIOKafkaConsumer):  # type: ignore[misc]
         self._packed = options.pop("packed", False)
         super().__init__(**options)
         self._trails: dict[TopicPartition, Trail] = {}
-        replace_lost_connections(self._client)
+        add_failover(self._client)
         if self._packed:
             self._client._get_conn = partial(_connect_for_bulk, self._client._get_conn)
 

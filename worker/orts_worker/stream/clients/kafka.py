@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
 from aiokafka.partitioner import DefaultPartitioner
 
-from orts_worker.connections.clients import replace_lost_connections, stop
+from orts_worker.connections.clients import add_failover, stop
 from orts_worker.connections.consumer import Consumer
 from orts_worker.messages.times import MILLISECOND
 from orts_worker.stream import wall
@@ -55,7 +55,7 @@ async def start_producer(settings: Settings) -> AIOKafkaProducer:
         max_batch_size=_BATCH_BYTES,
         partitioner=partition_of,
     )
-    replace_lost_connections(producer.client)
+    add_failover(producer.client)
     try:
         async with asyncio.timeout(SEND_SECONDS):
             await producer.start()

@@ -10,7 +10,7 @@ from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from orts_worker.connections.clients import check_aiokafka, replace_lost_connections
+from orts_worker.connections.clients import add_failover, check_aiokafka
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.times import DAY, MILLISECOND
 from orts_worker.stream.clients.brokers import working_broker
@@ -31,7 +31,7 @@ async def open_admin(settings: Settings) -> AsyncIterator[AIOKafkaAdminClient]:
     check_aiokafka()
     broker = await working_broker(settings)
     admin = AIOKafkaAdminClient(**settings.kafka_options() | {"bootstrap_servers": broker})
-    replace_lost_connections(admin._client)
+    add_failover(admin._client)
     try:
         await admin.start()
         # Kafka hides what we may not see, and the deployment would pass for an empty one.

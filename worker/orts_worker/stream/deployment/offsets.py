@@ -11,7 +11,7 @@ from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import CoordinatorNotAvailableError, KafkaError
 
-from orts_worker.connections.clients import replace_lost_connections
+from orts_worker.connections.clients import add_failover
 from orts_worker.connections.consumer import Consumer
 from orts_worker.connections.record_batches import NO_EPOCH
 from orts_worker.stream.deployment.store import Store, least_position
@@ -34,7 +34,7 @@ async def resume_offsets(
         return {}
     async with AsyncExitStack() as stack:
         admin = AIOKafkaAdminClient(**settings.kafka_options())
-        replace_lost_connections(admin._client)
+        add_failover(admin._client)
         stack.push_async_callback(admin.close)
         await admin.start()
         commits = await admin.list_consumer_group_offsets(settings.ingest_group, partitions=list(partitions))
