@@ -115,6 +115,7 @@ def test_a_reset_ends_an_import(old):
 
 
 def test_an_import_over_itself_holds_and_counts_nothing_twice(old):
+    old.now += 5 * DAY
     counted, held = old.events("x"), rows_in(old.stored)
     old.import_(old.export("x"), awaits_backfill=True)
     finish(old)
@@ -152,3 +153,72 @@ def test_events_that_come_during_an_import_are_counted_as_if_they_had_come_after
     assert during.allocation("x")["events"] == old.allocation("x")["events"]
     finish(during)
     assert during.events("x") == after.events("x")
+
+
+TIDY = sorted(
+    (each for each in EVENTS if each["type"] != "link" and T0 <= each["time"] < T0 + 60 * HOUR),
+    key=lambda each: each["time"],
+)
+
+
+def counting(events, rig=None, **fields):
+    rig = rig or Rig(now=T0 + 70 * HOUR)
+    rig.apply("x", arms=ARMS, **fields)
+    rig.send(events, events[-1]["time"])
+    return rig
+
+
+def received(rig):
+    """The totals that no later event can move from one kind to another."""
+    totals = rig.events("x")
+    kinds = ("exposures", "repeated_exposures", "late_exposures", "unenrolled_exposures", "conversions")
+    return {kind: getattr(totals, kind) for kind in kinds}
+
+
+def import_and_backfill(rig, export):
+    rig.import_(export, awaits_backfill=True)
+    finish(rig)
+    rig.backfill("x", f"run{len(rig.log)}")
+    rig.command("x", Backfilled(T0 + 20 * HOUR))
+
+
+def test_an_import_over_itself_changes_no_total():
+    rig = counting(TIDY)
+    totals = rig.events("x")
+    for _ in range(2):
+        import_and_backfill(rig, rig.export("x"))
+        assert rig.events("x") == totals
+
+
+@pytest.mark.parametrize("fields", [{}, {"ends": "2026-01-05T20:00:00Z"}], ids=["running", "ended"])
+@pytest.mark.parametrize("way", ["over itself", "beside another", "read from the start"])
+def test_totals_after_an_import_are_those_of_an_undisturbed_run(way, fields):
+    old = counting(TIDY[:2_000], **fields)
+    export, new = old.export("x"), Rig(now=T0 + 70 * HOUR)
+    old.send(TIDY[2_000:])
+    expected = received(old)
+    if way == "read from the start":
+        new.import_(export)
+        finish(new)
+        new.send(TIDY)
+    elif way == "beside another":
+        new.apply("y", arms=ARMS, goal="other")
+        new.send(TIDY)
+        import_and_backfill(new, export)
+    else:
+        import_and_backfill(new := old, export)
+    assert received(new) == expected
+    new.backfill("x", "once more")
+    new.command("x", Backfilled(0))
+    assert received(new) == expected
+
+
+def test_a_backfill_of_a_part_of_the_topic_adds_the_exposures_that_are_new():
+    rig = Rig()
+    rig.apply("x", arms=["A", "B"])
+    rig.send([exposure("x", "C", f"c{n}", T0) for n in range(30)])
+    rig.send([exposure("x", "A", f"a{n}", T0) for n in range(100)])
+    rig.apply("x", arms=ARMS)
+    rig.backfill("x", "run", records=50)
+    rig.command("x", Backfilled(0))
+    assert (rig.events("x").exposures, rig.events("x").repeated_exposures) == (130, 0)

@@ -71,7 +71,7 @@ def said(real_servers, tmp_path_factory):
         ("Experiment small", r"warning +8\d\.\d% of the traffic .* `batch: \dd`"),
         ("Experiment cold", r"`warmup`\): “a” \(about 50 so far\)"),
         ("Experiment small", r"`warmup`\): “a” \(about 20 so far\)"),
-        ("Experiment small", "Nothing has come for it since 2026-01-08T02:45:00Z"),
+        ("Experiment small", "Its latest exposure is dated 2026-01-08T02:45:00Z"),
         ("Experiment by-id", "warning .*'visitor' is past the limit"),
         ("Ids", "warning .*distrust 1 id .*'kiosk-7'"),
         ("Experiment paused", "It is paused"),

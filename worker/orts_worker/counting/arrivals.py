@@ -9,6 +9,7 @@ from orts_worker.counting.batch_tallies import Cell
 from orts_worker.counting.cells import Cells
 from orts_worker.counting.counters import Counter, Counters
 from orts_worker.counting.enrolment import Enrolment
+from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.table import (
     NO_ROWS,
     Column,
@@ -50,7 +51,8 @@ def exposure_rows(
     owner = narrowest(np.maximum(owners, 0)).take(label)
     unenrolled = (time < starts.take(label)) | (time >= ends.take(label))
     late = time < terms.final.take(owner)
-    counters.receive(owner, time, late & ~unenrolled, unenrolled, backfill)
+    inherited = time <= terms.inherited_until.take(owner)
+    counters.receive(owner, time, late & ~unenrolled, unenrolled, inherited, backfill)
     table = _identified(rows).replace(time=time)
     table = table.with_sparse(owner=owner, arm=narrowest(arms).take(label))
     exposed = (enrolments[key] for key in {key for key, _ in events.exposure_labels} if key in enrolments)
@@ -104,6 +106,11 @@ def count_conversions(conversions: Table, terms: CountingRules, counters: Counte
         totals += np.bincount(
             owner[terms.goal[owner] == conversions["owner"][named][row]], minlength=len(totals)
         )
+    for number in (terms.inherited_until >= conversions["time"].min(initial=NEVER)).nonzero()[0]:
+        own = (conversions["owner"] == terms.goal[number]) & (
+            ~named | (conversions["target"] == terms.target[number])
+        )
+        totals[number] = np.count_nonzero(own & (conversions["time"] > terms.inherited_until[number]))
     counters.table[:, Counter.CONVERSIONS] += totals
 
 

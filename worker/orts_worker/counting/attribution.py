@@ -93,6 +93,7 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     fate = np.where(inside, final, np.where(delay < 0, Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW))
     own = (terms.measures["metric"].take(measure) == GOAL_NUMBER) & (terms.measures["sign"].take(measure) > 0)
     own &= conversions["generation"].take(conversion) >= terms.generation.take(owner)
+    own &= conversions["time"].take(conversion) > terms.inherited_until.take(owner)
     return Contribution(
         counted, rewards, _best_fates(conversions["unit"], conversion[own], owner[own], fate[own], terms)
     )

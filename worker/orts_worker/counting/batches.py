@@ -172,7 +172,13 @@ class ExperimentBatches:
         schedule.closed = {metric: max(until, closed[GOAL_NUMBER]) for metric, until in closed.items()}
         schedule.final, schedule.reopenable = dict(schedule.closed), {}
         new = replace(
-            old, arms={}, retired={}, cells=replace(old.cells, known=[]), amended={}, late_changes=0
+            old,
+            arms={},
+            retired={},
+            cells=replace(old.cells, known=[]),
+            amended={},
+            late_changes=0,
+            inherited_until=-1,
         )
         new.add_arms(arms)
         self._join.enrol(self._key, new)
@@ -191,11 +197,13 @@ class ExperimentBatches:
         schedule.reopenable = {}
         self._join.time_passed(enrolment)
 
-    def adopt_conversions(self, since: int) -> None:
-        """Take into the counters those from a time on that the shard held before the experiment's start."""
+    def adopt_conversions(self) -> None:
+        """Take into the counters those that the shard held before the experiment's start or its import."""
         join, enrolment = self._join, self.enrolment
         target, units = join.terms.target[enrolment.number], [NO_ROWS["unit"]]
-        for rows in join.units.conversions.scan(join.goals[enrolment.goals()[0]], since):
+        for rows in join.units.conversions.scan(
+            join.goals[enrolment.goals()[0]], enrolment.inherited_until + 1
+        ):
             older = (rows["generation"] > 0) & (rows["generation"] < enrolment.generation)
             units.append(rows["unit"][older & ((rows["target"] == 0) | (rows["target"] == target))])
         join.counters[Counter.CONVERSIONS][enrolment.number] += sum(map(len, units))

@@ -1,12 +1,13 @@
 """What became of each experiment's events, as running totals."""
 
 from enum import IntEnum, auto
+from operator import add
 
 import numpy as np
 
 from orts_worker.counting.attribution import Contribution, Fate
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import Column, Mask
+from orts_worker.counting.table import Column, Mask, Table
 from orts_worker.counting.terms import CountingRules
 from orts_worker.messages.outputs import EventCounts
 
@@ -24,8 +25,14 @@ class Counter(IntEnum):
     EXPOSURES_KNOWN = auto()
     LATE_KNOWN = auto()
     UNENROLLED_KNOWN = auto()
+    # For each of the same three, how many came with an import. These are not in the others.
+    EXPOSURES_INHERITED = auto()
+    LATE_INHERITED = auto()
+    UNENROLLED_INHERITED = auto()
+    # Of the exposures that enrol, and of those that are late or do not.
     EARLIEST_EXPOSURE = auto()
     LATEST_EXPOSURE = auto()
+    LATEST_REFUSED = auto()
     # Units that counted in a batch before this time are no longer remembered.
     FORGOTTEN_UNTIL = auto()
 
@@ -33,6 +40,7 @@ class Counter(IntEnum):
 _COLUMNS = len(Fate) + len(Counter)
 _RECEIVED = slice(Counter.EXPOSURES, Counter.UNENROLLED + 1)
 _KNOWN = slice(Counter.EXPOSURES_KNOWN, Counter.UNENROLLED_KNOWN + 1)
+_INHERITED = slice(Counter.EXPOSURES_INHERITED, Counter.UNENROLLED_INHERITED + 1)
 
 
 class Counters:
@@ -59,15 +67,27 @@ class Counters:
     def begin_backfill(self, number: int) -> None:
         self.table[number, _KNOWN] = self.table[number, _RECEIVED]
 
-    def receive(self, owner: Column, time: Column, late: Mask, unenrolled: Mask, backfill: bool) -> None:
-        """Count exposures as they come."""
-        received = np.column_stack([self._by_owner(own) for own in (owner, owner[late], owner[unenrolled])])
+    def inherit(self, number: int, exported: list[int]) -> None:
+        row = self.table[number]
+        row[:] = exported
+        row[_INHERITED] += row[_RECEIVED]
+        row[_RECEIVED] = row[_KNOWN] = 0
+
+    def receive(
+        self, owner: Column, time: Column, late: Mask, unenrolled: Mask, inherited: Mask, backfill: bool
+    ) -> None:
+        """Count exposures as they come, but for those that an import or a backfill may have brought again."""
+        new = ~inherited
+        received = np.column_stack(
+            [self._by_owner(owner[own]) for own in (new, late & new, unenrolled & new)]
+        )
         if backfill:
             again = np.minimum(received, self.table[:, _KNOWN])
             self.table[:, _KNOWN] -= again
             received -= again
         self.table[:, _RECEIVED] += received
         if (refused := late | unenrolled).any():
+            np.maximum.at(self[Counter.LATEST_REFUSED], owner[refused], time[refused])
             owner, time = owner[~refused], time[~refused]
         for counter, extreme in (
             (Counter.EARLIEST_EXPOSURE, np.minimum),
@@ -76,6 +96,17 @@ class Counters:
             # `at` is slow on a column whose items are not adjacent.
             extreme.at(column := self[counter].copy(), owner, time)
             self.table[:, counter] = column
+
+    def include_new(self, kept: Table, received: Column, terms: CountingRules) -> None:
+        """Count the exposures that `receive` passed over, though the shard had nothing like them.
+
+        `received` is how many it did count for each experiment, of the lot from which these were kept.
+        """
+        owner = kept["owner"]
+        inherited = self._by_owner(owner[kept["time"] <= terms.inherited_until.take(owner)])
+        self.table[:, Counter.EXPOSURES_INHERITED] += inherited
+        missed = np.maximum(self._by_owner(owner) - inherited - received, 0)
+        self.table[:, [Counter.EXPOSURES, Counter.EXPOSURES_KNOWN]] += missed[:, None]
 
     def tally(self, contribution: Contribution, sign: int, terms: CountingRules) -> None:
         counted, _, fates = contribution
@@ -92,7 +123,7 @@ class Counters:
 
     def read(self, number: int) -> EventCounts:
         row = np.maximum(self.table[number], 0).tolist()
-        exposures, late, unenrolled = row[_RECEIVED]
+        exposures, late, unenrolled = map(add, row[_RECEIVED], row[_INHERITED])
         return EventCounts(
             exposures=exposures,
             repeated_exposures=max(0, exposures - late - unenrolled - row[Counter.UNITS]),

@@ -34,6 +34,8 @@ class Enrolment(Struct, dict=True):
     number: int = 0
     # Its place among the shard's declarations. Conversions that came before it are not in its counters.
     generation: int = 0
+    # After an import, the export's counters stand for the events up to this time, which may be read again.
+    inherited_until: int = -1
     schedule: Schedule = field(default_factory=Schedule)
     remember: int = 0
     # Exposures enrol from the first time up to the second.

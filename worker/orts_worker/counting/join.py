@@ -128,7 +128,12 @@ class Join:
         before = self.counters.table.copy()
         exposures = exposure_rows(events, self.enrolments, self.terms, self.counters, backfill)
         conversions = conversion_rows(events, self.goals, self._state.generation)
-        self.absorb(exposures, self._timely(conversions) if backfill else conversions, as_links(events.links))
+        kept = self.absorb(
+            exposures, self._timely(conversions) if backfill else conversions, as_links(events.links)
+        )
+        received = self.counters[Counter.EXPOSURES] - before[:, Counter.EXPOSURES]
+        if backfill or received.sum() < len(events.exposures):
+            self.counters.include_new(kept, received, self.terms)
         self._noticed.update((before != self.counters.table).any(axis=1).nonzero()[0].tolist())
 
     def take_noticed(self) -> list[str]:
@@ -136,8 +141,8 @@ class Join:
         noticed, self._noticed = self._noticed, set()
         return sorted(self._keys[number] for number in noticed if number in self._keys)
 
-    def absorb(self, exposures: Table, conversions: Table, links: Table) -> None:
-        """Keep new rows, and change the tallies by what they change."""
+    def absorb(self, exposures: Table, conversions: Table, links: Table) -> Table:
+        """Keep new rows, and change the tallies by what they change. Return the exposures that were kept."""
         give_way()
         units, terms = self.units, self.terms
         while True:
@@ -156,7 +161,7 @@ class Join:
         exposures = useful(exposures, held, terms, self.counters)
         conversions = unseen(conversions, held.conversions)
         if not (exposures or conversions or news):
-            return
+            return exposures
         old = touched(held, graph, People(exposures, NO_ROWS, conversions), places[2], terms)
         new = People(
             Table.concatenate([old.exposures, exposures]),
@@ -173,6 +178,7 @@ class Join:
         if graph.links:
             units.identity.add(news, graph, last_used(graph, held, People(exposures, NO_ROWS, conversions)))
         self._state.crowded = True
+        return exposures
 
     def distrust(self, ids: Column) -> None:
         """Stop following the links of these sorted ids, and part the people that they had joined."""

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
 from orts_worker.counting.attribution import Fate
+from orts_worker.counting.counters import Counter
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, under
@@ -35,20 +37,24 @@ class Moved(Struct):
     distrusted: list[int] = []
 
 
-def export_counting(join: Join, key: str) -> Parts:
+def export_counting(join: Join, key: str, now: int = NEVER) -> Parts:
     """An experiment's rows, with the shared conversions and links that it may still need."""
     enrolment, units = join.enrolments[key], join.units
     number, target = enrolment.number, hash_ids([key])
-    moved = Moved(enrolment, _counters_without_rows(join, enrolment), units.identity.distrusted.tolist())
-    parts: Parts = {"state": msgspec.msgpack.encode(moved), "tallies": join.tallies.export(number)}
+    latest = join.counters.table[number, [Counter.LATEST_EXPOSURE, Counter.LATEST_REFUSED]].tolist()
+    parts: Parts = {"tallies": join.tallies.export(number)}
     parts |= under("exposures", _numbered(units.exposures.scan(number)))
     parts |= under("remembered", _numbered(units.remembered.scan(number)))
     parts |= under("links", _numbered(units.identity.export()))
     for place, goal in enumerate(enrolment.goals()):
         conversions = units.conversions.scan(join.goals[goal], since=enrolment.schedule.horizon)
-        own = (rows.where((rows["target"] == 0) | (rows["target"] == target)) for rows in conversions)
+        own = [rows.where((rows["target"] == 0) | (rows["target"] == target)) for rows in conversions]
+        latest += [int(rows["time"].max()) for rows in own if rows]
         parts |= under(f"conversions/{place}", _numbered(own))
-    return under(_FOLDER, parts)
+    # One event from a fast clock must not keep the next hour's out of the counters.
+    enrolled = replace(enrolment, inherited_until=max(enrolment.inherited_until, min(max(latest), now)))
+    moved = Moved(enrolled, _counters_without_rows(join, enrolment), units.identity.distrusted.tolist())
+    return under(_FOLDER, {"state": msgspec.msgpack.encode(moved)} | parts)
 
 
 def holds_rows(name: str) -> bool:
@@ -62,7 +68,7 @@ def begin_import(join: Join, key: str, state: bytes) -> None:
     join.enrol(key, enrolment := moved.enrolment)
     if moved.distrusted:
         join.distrust(np.setdiff1d(np.array(moved.distrusted, np.uint64), join.units.identity.distrusted))
-    join.counters.table[enrolment.number] = moved.counters
+    join.counters.inherit(enrolment.number, moved.counters)
 
 
 def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:

@@ -199,13 +199,11 @@ class Experiment:
 
     def end_backfill(self, backfill: Backfilled, now: int) -> str:
         state, since = self.state, backfill.since
-        done = f"backfilled from {format_time(since)}"
-        # An import's counters already have the conversions from before its backfill.
-        uncounted_from = since if state.awaits_backfill else 0
+        done = f"backfilled from {format_time(since) if since else 'the start'}"
         state.held_until, state.awaits_backfill, self.undecided = None, False, True
         if not self.batches:
             return done
-        self.batches.adopt_conversions(uncounted_from)
+        self.batches.adopt_conversions()
         self.batches.extend_metrics(max(since, backfill.whole_from))
         self.counts_changed(now)
         self.amend(now)

@@ -114,7 +114,7 @@ class Shard:
         self._scheduler.count()
         self._imports.finish(key)
         experiment = self.experiments[key]
-        counting = export_counting(self._scheduler.join, key) if experiment.batches else {}
+        counting = export_counting(self._scheduler.join, key, self.head.now) if experiment.batches else {}
         return under("experiment", experiment.parts()) | counting
 
     def _fold_define(self, record: Define) -> None:

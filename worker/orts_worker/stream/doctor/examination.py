@@ -182,7 +182,7 @@ def explain(
         )
     latest = max(progress.latest_exposure or 0, progress.last_start)
     if wall.now() - latest > _SILENT_BATCHES * experiment.definition.batch_us:
-        yield Finding("note", f"Nothing has come for it since {moment(latest)}.")
+        yield Finding("note", f"Its latest exposure is dated {moment(latest)}.")
     waiting = sum(counts.exposures for counts in allocation.open.values())
     if progress.next_due is not None and waiting:
         yield next_close(progress.next_due, waiting, watermark)
