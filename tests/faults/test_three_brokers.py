@@ -55,3 +55,8 @@ def test_counts_commands_and_routers_go_on_without_the_coordinator(servers, tmp_
             wait_for(lambda: len(deployment.batches("shop")) >= len(expected), 60)
             assert deployment.batches("shop") == expected
             wait_for(worker.ready)
+
+            with Deployment(Servers(brokers, *servers[1:]), tmp_path) as another:
+                another.apply({"shop": {"arms": ARMS, "goal": "purchase"}})
+                log = wait_for(lambda: admin.list_topics(timeout=30).topics.get(another.topic("shard-log")))
+                assert {len(partition.replicas) for partition in log.partitions.values()} == {3}

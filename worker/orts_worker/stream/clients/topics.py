@@ -112,10 +112,17 @@ async def create_missing_topics(admin: AIOKafkaAdminClient, settings: Settings) 
     return counts
 
 
+async def _broker_count(admin: AIOKafkaAdminClient) -> int:
+    """Kafka lists only the brokers that are up. One that is down still shows among the topics' replicas."""
+    brokers = {broker["node_id"] for broker in (await admin.describe_cluster())["brokers"]}
+    partitions = (each for topic in await admin.describe_topics() for each in topic["partitions"])
+    return len(brokers.union(*(partition["replicas"] for partition in partitions)))
+
+
 async def _create(
     admin: AIOKafkaAdminClient, settings: Settings, topics: Mapping[str, tuple[int, dict[str, str]]]
 ) -> None:
-    replicas = settings.replicas or min(_USUAL_REPLICAS, len((await admin.describe_cluster())["brokers"]))
+    replicas = settings.replicas or min(_USUAL_REPLICAS, await _broker_count(admin))
     # Kafka's default of 1 lets a lone broker acknowledge a record and then lose it. One broker may be down.
     # An unclean election would lose acknowledged records too.
     in_sync = {"min.insync.replicas": "2" if replicas > 2 else "1", _UNCLEAN: "false"}
