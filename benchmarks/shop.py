@@ -12,6 +12,7 @@ from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import psutil
 
@@ -20,7 +21,7 @@ from benchmarks.measure import PATIENCE, Result, Watched
 from benchmarks.records import CLOSING_EVENTS
 from benchmarks.throughput import OURS, print_table, race
 from benchmarks.topics import Namespace, real_servers
-from benchmarks.workload import GOALS, Shop, arm_name, experiment_name, goal_name
+from benchmarks.workload import GOALS, Compression, Shop, arm_name, experiment_name, goal_name
 from tests.servers import tethered
 from tests.servers.jars import classpath
 from tests.servers.support import need
@@ -87,11 +88,13 @@ def main():
     parser.add_argument("--runs", type=int, default=3, help="report the medians of this many")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--stores", nargs="*", choices=STORES, default=list(STORES), help="of the peer")
+    parser.add_argument("--compression", choices=get_args(Compression), default="none", help="of the topic")
     options = parser.parse_args()
     contenders = {OURS: run_ours} | {STORES[store]: partial(run_streams, store) for store in options.stores}
     with real_servers() as servers:
         for title, changes in map(WORKLOADS.get, options.only):
-            medians = race(servers, Shop(options.events, **changes), contenders, options.runs)
+            shop = Shop(options.events, compression=options.compression, **changes)
+            medians = race(servers, shop, contenders, options.runs)
             print(f"\n{title}:")
             print_table([(name, options.events, result) for name, result in medians.items()])
     print(f"\nMedians of {options.runs}. Every batch of every run equalled the plain join's.")

@@ -116,6 +116,7 @@ class EventTopic:
         self.namespace, self.workload = namespace, workload
         self.name = namespace.create("events", workload.partitions)
         batching = {"linger.ms": 5, "batch.size": 1 << 16, "enable.idempotence": True}
+        batching["compression.type"] = workload.compression
         self._producer = Producer({**namespace.client, **batching})
 
     def send(self, records):

@@ -14,6 +14,8 @@ CONVERSION, PAGE_VIEW = -1, -2
 GOALS = 5
 DISORDER = 30 * SECOND
 
+Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
+
 
 def experiment_name(index):
     return f"experiment-{index}"
@@ -50,6 +52,7 @@ class Workload:
     grace: int = 5 * MINUTE
     partitions: int = 8
     encoding: Literal["native", "rfc3339", "segment", "shop", "untimed"] = "native"
+    compression: Compression = "none"
     # Whether events carry three attributes, and whether the experiments take those for their `segments`.
     attributes: Literal["none", "unused", "segments"] = "none"
 
