@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.partitioner import DefaultPartitioner
 
 from orts_worker.connections.clients import add_failover, stop
@@ -45,6 +46,17 @@ async def open_consumer(settings: Settings, **options: Any) -> AsyncIterator[Con
         yield consumer
     finally:
         await stop(consumer)
+
+
+@asynccontextmanager
+async def open_admin_client(settings: Settings, **options: Any) -> AsyncIterator[AIOKafkaAdminClient]:
+    admin = AIOKafkaAdminClient(**settings.kafka_options() | options)
+    add_failover(admin._client)
+    try:
+        await admin.start()
+        yield admin
+    finally:
+        await admin.close()
 
 
 async def start_producer(settings: Settings) -> AIOKafkaProducer:

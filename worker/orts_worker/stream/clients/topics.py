@@ -10,11 +10,11 @@ from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from orts_worker.connections.clients import add_failover, check_aiokafka
+from orts_worker.connections.clients import check_aiokafka
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.messages.times import DAY, MILLISECOND
 from orts_worker.stream.clients.brokers import working_broker
-from orts_worker.stream.clients.kafka import LARGEST_RECORD
+from orts_worker.stream.clients.kafka import LARGEST_RECORD, open_admin_client
 from orts_worker.stream.clients.rights import check_rights, worker_rights
 from orts_worker.stream.settings import Settings
 
@@ -27,22 +27,18 @@ _UNCLEAN = "unclean.leader.election.enable"
 
 @asynccontextmanager
 async def open_admin(settings: Settings) -> AsyncIterator[AIOKafkaAdminClient]:
-    """Connect an admin client to Kafka, whose errors leave the block as a Failure."""
+    """Connect for a command or a worker's start, where any error of Kafka's becomes a clear Failure."""
     check_aiokafka()
     broker = await working_broker(settings)
-    admin = AIOKafkaAdminClient(**settings.kafka_options() | {"bootstrap_servers": broker})
-    add_failover(admin._client)
     try:
-        await admin.start()
-        # Kafka hides what we may not see, and the deployment would pass for an empty one.
-        await check_rights(
-            admin, settings, {settings.definitions_topic: ["Read"], settings.log_topic: ["Describe"]}
-        )
-        yield admin
+        async with open_admin_client(settings, bootstrap_servers=broker) as admin:
+            # Kafka hides what we may not see, and the deployment would pass for an empty one.
+            await check_rights(
+                admin, settings, {settings.definitions_topic: ["Read"], settings.log_topic: ["Describe"]}
+            )
+            yield admin
     except (errors.KafkaError, TimeoutError) as error:
         raise Failure(f"Kafka at {broker} failed: {error!r}") from error
-    finally:
-        await admin.close()
 
 
 async def partition_counts(admin: AIOKafkaAdminClient) -> dict[str, int]:

@@ -5,15 +5,13 @@ import logging
 import re
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
 
 from aiokafka import TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import CoordinatorNotAvailableError, KafkaError
 
-from orts_worker.connections.clients import add_failover
 from orts_worker.connections.consumer import Consumer
 from orts_worker.connections.record_batches import NO_EPOCH
+from orts_worker.stream.clients.kafka import open_admin_client
 from orts_worker.stream.deployment.store import Store, least_position
 from orts_worker.stream.settings import Settings
 
@@ -32,11 +30,7 @@ async def resume_offsets(
     """Where `consumer` should go on: from our commit, or else the checkpoints, or else the start."""
     if not partitions:
         return {}
-    async with AsyncExitStack() as stack:
-        admin = AIOKafkaAdminClient(**settings.kafka_options())
-        add_failover(admin._client)
-        stack.push_async_callback(admin.close)
-        await admin.start()
+    async with open_admin_client(settings) as admin:
         commits = await admin.list_consumer_group_offsets(settings.ingest_group, partitions=list(partitions))
     if not commits:
         # aiokafka passes over an error that concerns the whole group.
