@@ -18,8 +18,7 @@ from orts_worker.messages.events import (
 )
 from orts_worker.messages.formats.columns import Integers, spelled
 from orts_worker.messages.formats.counts import read_arms, read_metrics, read_segments
-from orts_worker.messages.formats.fields import Fields
-from orts_worker.messages.formats.labels import Labels
+from orts_worker.messages.formats.fields import Fields, Labels
 from orts_worker.messages.formats.mapping import Rule
 from orts_worker.messages.formats.records import Records
 from orts_worker.messages.formats.sources import FieldSource, inside, tested

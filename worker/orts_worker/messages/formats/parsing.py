@@ -35,13 +35,9 @@ class Parsed:
 
     def add(self, values: Sequence[bytes | None]) -> None:
         start = len(self.structs)
-        texts: Sequence[Any] = values
-        try:
-            size = sum(map(len, texts))
-        except TypeError:
-            # A tombstone has no value. They are too rare to look for first.
-            texts = [value or b"" for value in values]
-            size = sum(map(len, texts))
+        # A tombstone has no value.
+        texts: Sequence[Any] = values if all(values) else [value or b"" for value in values]
+        size = sum(map(len, texts))
         self.size += size
         if size > MAX_RECORD_BYTES:
             texts = [text if len(text) <= MAX_RECORD_BYTES else b"" for text in texts]
