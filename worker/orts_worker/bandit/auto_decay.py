@@ -9,7 +9,6 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from orts_worker.bandit.gaussian import centring, diagonals, filled, symmetric
 from orts_worker.bandit.inputs import Array
@@ -83,7 +82,9 @@ class Bank(NamedTuple):
     def around(cls, mean: Array, covariance: Array, scales: tuple[float, ...]) -> "Bank":
         """The beliefs that the data behind one posterior would have given, had the effects held still."""
         chosen = bank_scales(scales, len(mean))
-        weights, axes, centres, variances = under_scales(mean, covariance, chosen, scales[-1])
+        [weights], [axes], [centres], [variances] = under_scales(
+            mean[None], covariance[None], chosen, scales[-1]
+        )
         means, covariances = centres.dot(axes), symmetric((axes.T * variances[:, None]) @ axes)
         weights = np.outer(weights, _FIRST_WEIGHTS).ravel()
         return cls(chosen, weights, means.repeat(REGIMES, axis=0), covariances.repeat(REGIMES, axis=0))
@@ -136,7 +137,7 @@ def bank_scales(scales: tuple[float, ...], arms: int) -> tuple[float, ...]:
 
 
 class Narrowed(NamedTuple):
-    """A belief for each scale. All have the same principal `axes`, the rows along which their moments lie."""
+    """For each posterior, a belief for each scale. Their moments lie along the rows of its `axes`."""
 
     weights: Array
     axes: Array
@@ -145,18 +146,19 @@ class Narrowed(NamedTuple):
 
 
 def under_scales(mean: Array, covariance: Array, scales: tuple[float, ...], prior: float) -> Narrowed:
-    """A posterior under a prior of sd `prior`, as it is under each narrower scale."""
-    size, count = len(mean), len(scales)
+    """A stack of posteriors under a prior of sd `prior`, as each is under each narrower scale."""
+    (count, size), weights = mean.shape, _scale_weights(len(scales))
     if not size:
-        return Narrowed(_scale_weights(count), np.zeros((0, 0)), np.zeros((count, 0)), np.zeros((count, 0)))
+        nothing = np.zeros((count, len(scales), 0))
+        return Narrowed(weights[None].repeat(count, axis=0), covariance, nothing, nothing)
     centred, (narrowing, log_sds) = centring(size), _narrowing(scales, prior)
-    variances, axes, _ = lapack.dsyevd(centred.dot(covariance).dot(centred), lower=True)
-    along, variances = centred.dot(mean).dot(axes), np.abs(variances)
+    variances, axes = np.linalg.eigh(centred @ covariance @ centred)
+    along, variances = mean[:, None] @ centred @ axes, np.abs(variances)[:, None]
     gain = 1 + narrowing * variances
     means = along / gain
-    evidence = (narrowing * along * means + np.log(gain)).dot(filled(size, -0.5))
-    weights = _reweighted(_scale_weights(count), evidence - (size - 1) * log_sds)
-    return Narrowed(weights, axes.T, means, variances / gain)
+    evidence = (narrowing * along * means + np.log(gain)).sum(axis=2) / -2 - (size - 1) * log_sds
+    weights = weights * np.exp(evidence - evidence.max(axis=1, keepdims=True))
+    return Narrowed(weights / weights.sum(axis=1, keepdims=True), axes.mT, means, variances / gain)
 
 
 def _predicted(

@@ -1,7 +1,7 @@
 """One experiment's decisions: tallies and actions go in, and allocations come out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -15,6 +15,7 @@ from orts_worker.deciding import automatic
 from orts_worker.deciding.actions import SteeringAction
 from orts_worker.deciding.batch import Batch
 from orts_worker.deciding.carrying_out import carry_out
+from orts_worker.deciding.learner import Learner
 from orts_worker.deciding.ledger import Ledger
 from orts_worker.deciding.message import allocation_of
 from orts_worker.deciding.segments.rows import Routes, widened
@@ -218,6 +219,13 @@ class Decider:
     def allocation(self) -> Allocation:
         """The message as of the last decision, without `open` and `events`, which counting knows."""
         return allocation_of(self.key, self.state, self._ledger)
+
+    @staticmethod
+    def prepare_allocations(deciders: Iterable["Decider"]) -> None:
+        """Do the part of `allocation` that is quicker for many experiments at once."""
+        Learner.work_out_forecasts(
+            each._ledger.learner for each in deciders if not each.state.steering.winner
+        )
 
     def _learn_step(self, tallies: BatchTallies, now: int, upstream: bool) -> Learn:
         """A batch as its journal keeps it. One of the goal's also has the shares that were in force."""

@@ -1,6 +1,6 @@
 """All the statistics of one experiment: pure, deterministic and without a clock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from orts_worker.deciding.previews import Ahead, Preview, StallsAhead, leaving_o
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import Advice, Allocation, ArmFigures, Checks, Forecast
 from orts_worker.messages.segments import SegmentShares
+from orts_worker.turns import give_way
 
 
 class _SavedLearner(Struct):
@@ -209,8 +210,10 @@ class Learner:
         allocation.advice = self.advice
         allocation.aim = definition.aim
         allocation.gain = figures.gain_figures(findings, definition)
-        if not (allocation.advice.winner or allocation.advice.withheld or allocation.winner or self.drifting):
-            allocation.forecast = self._forecast_now()
+        if not allocation.winner and self._awaits_verdict(allocation.advice):
+            if self._forecast is None:
+                self.work_out_forecasts([self])
+            allocation.forecast = self._forecast
         allocation.checks = Checks(
             sample_ratio=findings.sample_ratio.verdict,
             mismatched_arms=list(findings.sample_ratio.mismatched),
@@ -219,6 +222,13 @@ class Learner:
             wasted_traffic=findings.waste.fraction,
             suggested_batch=figures.suggested_batch(findings, definition, ranking),
         )
+
+    @staticmethod
+    def work_out_forecasts(learners: Iterable["Learner"]) -> None:
+        """Get some learners' forecasts ready for `describe`. This is far quicker for many at once."""
+        prospects = {each: prospect for each in learners if (prospect := each._prospect())}
+        for learner, forecast in zip(prospects, verdicts.forecasts([*prospects.values()]), strict=True):
+            learner._forecast = forecast
 
     def dump(self) -> bytes:
         """The whole state. `load` goes on from it bit for bit."""
@@ -284,11 +294,17 @@ class Learner:
     def _rank_for_shares(self, arms: Sequence[str]) -> Ranking:
         return rank((self._preview.ahead or self._models).policy, self._definition, self._broken, arms)
 
-    def _forecast_now(self) -> Forecast | None:
-        if self._forecast is None:
-            ranking, effects = self._ranking_now(), self._models.effects
-            self._forecast = verdicts.forecast(self._findings, self._definition, ranking, effects)
-        return self._forecast
+    def _awaits_verdict(self, advice: Advice) -> bool:
+        return not (advice.winner or advice.withheld or self.drifting)
+
+    def _prospect(self) -> verdicts.Prospect | None:
+        """What to make a forecast from, if one is still wanted."""
+        give_way()
+        if self._forecast or not self._awaits_verdict(self.advice):
+            return None
+        return verdicts.Prospect.of(
+            self._findings, self._definition, self._ranking_now(), self._models.effects
+        )
 
     def _had_a_choice(self, batch: Batch) -> bool:
         """With one arm on offer there is nothing to learn, and so nothing to waste."""

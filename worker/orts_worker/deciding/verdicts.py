@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from statistics import NormalDist
+from typing import NamedTuple
 
 from orts_worker.bandit import DiscountedTS, Ranking
 from orts_worker.bandit.checks.effects import Effects
-from orts_worker.bandit.checks.forecast import MOST_ARMS, Plan, batches_to_verdict
+from orts_worker.bandit.checks.forecast import MOST_ARMS, Outlook, Plan, batches_to_verdict
 from orts_worker.bandit.checks.rules import Streaks
 from orts_worker.bandit.shrinkage import scales_under
 from orts_worker.deciding.findings import Findings
@@ -14,7 +15,7 @@ from orts_worker.deciding.models import Models
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import Advice, Forecast
 from orts_worker.messages.phrases import listed
-from orts_worker.messages.shares import Limits, limits_among
+from orts_worker.messages.shares import limits_among
 from orts_worker.messages.times import DAY, SECOND
 
 # The part of a rule's own margin, in standard deviations, that two arms' own batches must show.
@@ -90,51 +91,79 @@ def against_open_batches(advice: Advice, leader: str | None) -> Advice:
     )
 
 
-def forecast(
-    findings: Findings,
-    definition: Definition,
-    ranking: Ranking,
-    effects: Effects,
-) -> Forecast | None:
-    """None while an arm cannot be ranked."""
-    chances = {arm: p for arm, p in ranking.p_best.items() if p is not None and arm in effects}
-    needed = ranking.p_best.keys() - _shut_out(definition)
-    if len(chances) < 2 or not needed <= chances.keys() or not findings.pace.information:
-        return None
-    rules, length = definition.rules, definition.batch_us
-    horizon = max(_HORIZON, _HORIZON_BATCHES * length)
-    waits: list[float]
-    if findings.streaks.winning:
-        left = rules.hold - findings.streaks.winning
-        # A lead that slips under the rule starts its streak again.
-        waits = [
-            left,
-            left,
-            left if 1 - max(chances.values()) < (1 - rules.stop_above) / 4 else left + rules.hold,
-        ]
-    else:
-        arms = sorted(chances, key=chances.__getitem__, reverse=True)[:MOST_ARMS]
-        mean, covariance = effects.moments(arms)
-        aggressiveness, decay = definition.effective_aggressiveness, definition.effective_decay
-        traffic = sum(chances[arm] for arm in arms) if aggressiveness else len(arms) / len(chances)
-        limits = limits_among(list(chances), definition.share_limits, definition.arms[0])
-        ranges, floor = [limits.get(arm, (0.0, 1.0)) for arm in arms], definition.least_share
-        plan = Plan(
-            traffic * findings.pace.information / max(findings.pace.elapsed / length, 1.0),
-            aggressiveness / (_WARINESS if decay == "auto" else 1),
-            definition.aim == "learn",
-            [(min(max(floor, least), most), most) for least, most in ranges],
-            0.0 if decay == "auto" else decay,
-        )
-        mean *= -1 if definition.better == "lower" else 1
-        scales = scales_under(definition.prior)
-        passed = batches_to_verdict(mean, covariance, scales, plan, rules.stop_above, horizon / length)
-        warming = _batches_to_warm(findings, definition, needed, limits)
-        waits = [max(wait, warming) + rules.hold - 1 for wait in passed]
-    low, median, high = (
-        math.ceil(wait) * length // SECOND if wait * length <= horizon else None for wait in waits
+class Prospect(NamedTuple):
+    """What one experiment's forecast is made from. `chances` are those of the arms that can be ranked."""
+
+    findings: Findings
+    definition: Definition
+    chances: dict[str, float]
+    effects: Effects
+
+    @classmethod
+    def of(
+        cls, findings: Findings, definition: Definition, ranking: Ranking, effects: Effects
+    ) -> "Prospect | None":
+        """None while an arm cannot be ranked."""
+        chances = {arm: p for arm, p in ranking.p_best.items() if p is not None and arm in effects}
+        needed = ranking.p_best.keys() - _shut_out(definition)
+        if len(chances) < 2 or not needed <= chances.keys() or not findings.pace.information:
+            return None
+        return cls(findings, definition, chances, effects)
+
+
+def forecasts(prospects: Sequence[Prospect]) -> list[Forecast]:
+    """Each experiment's wait for a verdict. One call for many is far quicker than one for each."""
+    passed = iter(
+        batches_to_verdict([_outlook(each) for each in prospects if not each.findings.streaks.winning])
     )
-    return Forecast(low=low, median=median, high=high, horizon=horizon // SECOND, too_close=median is None)
+    found = []
+    for findings, definition, chances, _ in prospects:
+        rules, length, horizon = definition.rules, definition.batch_us, _horizon(definition)
+        waits: list[float]
+        if findings.streaks.winning:
+            left = rules.hold - findings.streaks.winning
+            # A lead that slips under the rule starts its streak again.
+            may_slip = 1 - max(chances.values()) >= (1 - rules.stop_above) / 4
+            waits = [left, left, left + rules.hold * may_slip]
+        else:
+            warming = _batches_to_warm(findings, definition, chances)
+            waits = [max(wait, warming) + rules.hold - 1 for wait in next(passed)]
+        low, median, high = [
+            math.ceil(wait) * length // SECOND if wait * length <= horizon else None for wait in waits
+        ]
+        found.append(
+            Forecast(low=low, median=median, high=high, horizon=horizon // SECOND, too_close=median is None)
+        )
+    return found
+
+
+def _horizon(definition: Definition) -> int:
+    return max(_HORIZON, _HORIZON_BATCHES * definition.batch_us)
+
+
+def _outlook(prospect: Prospect) -> Outlook:
+    findings, definition, chances, effects = prospect
+    arms = sorted(chances, key=chances.__getitem__, reverse=True)[:MOST_ARMS]
+    mean, covariance = effects.moments(arms)
+    aggressiveness, decay = definition.effective_aggressiveness, definition.effective_decay
+    plan = Plan(
+        aggressiveness / (_WARINESS if decay == "auto" else 1),
+        definition.aim == "learn",
+        0.0 if decay == "auto" else decay,
+        scales_under(definition.prior),
+        definition.rules.stop_above,
+        _horizon(definition) / definition.batch_us,
+    )
+    traffic = sum(chances[arm] for arm in arms) if aggressiveness else len(arms) / len(chances)
+    limits = limits_among(list(chances), definition.share_limits, definition.arms[0])
+    ranges, floor = [limits.get(arm, (0.0, 1.0)) for arm in arms], definition.least_share
+    return Outlook(
+        plan,
+        -mean if definition.better == "lower" else mean,
+        covariance,
+        traffic * findings.pace.information / max(findings.pace.elapsed / definition.batch_us, 1.0),
+        [(min(max(floor, least), most), most) for least, most in ranges],
+    )
 
 
 def _shut_out(definition: Definition) -> set[str]:
@@ -142,14 +171,13 @@ def _shut_out(definition: Definition) -> set[str]:
     return {arm for arm, (_, most) in definition.share_limits.items() if not most}
 
 
-def _batches_to_warm(
-    findings: Findings, definition: Definition, arms: Collection[str], limits: Limits
-) -> float:
+def _batches_to_warm(findings: Findings, definition: Definition, ranked: Collection[str]) -> float:
     """How long the slowest of these arms needs to reach `warmup`, on what an even split gives it."""
-    exposures = findings.progress.exposures
+    exposures, arms = findings.progress.exposures, set(ranked) - _shut_out(definition)
     if not (cold := findings.progress.cold(arms, definition.warmup)):
         return 0.0
     traffic = sum(exposures.values()) / (findings.progress.batches + sum(findings.skipped.values()))
+    limits = limits_among(list(ranked), definition.share_limits, definition.arms[0])
     unranked = Ranking(dict.fromkeys(sorted({*arms, *limits})), {}, None)
     shares = unranked.allocate(limits=limits).shares
     return max(

@@ -1,6 +1,6 @@
 """One experiment: it passes tallies from its counting to its deciding, and knows when to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -28,6 +28,8 @@ from orts_worker.turns import give_way
 
 # A backfill that has sent nothing for this long is taken to have died.
 _BACKFILL_HOLD = 5 * MINUTE
+# More would outgrow the processor's cache.
+_DESCRIBED_AT_ONCE = 16
 
 
 class Experiment:
@@ -103,6 +105,14 @@ class Experiment:
             awaits_backfill=self.state.awaits_backfill,
             amendments=self.state.amendments,
         )
+
+    @staticmethod
+    def allocations(experiments: Sequence["Experiment"]) -> Iterator[Allocation]:
+        """Each one's `allocation`, worked out in groups."""
+        for start in range(0, len(experiments), _DESCRIBED_AT_ONCE):
+            group = experiments[start : start + _DESCRIBED_AT_ONCE]
+            Decider.prepare_allocations(each.decider for each in group if not each._decided)
+            yield from map(Experiment.allocation, group)
 
     def allocation(self) -> Allocation:
         give_way()

@@ -99,9 +99,9 @@ class Shard:
 
     def take_allocations(self) -> dict[str, Allocation | None]:
         """The latest allocation of each experiment that changed, or None for one that was removed."""
-        keys, self.head.unannounced = self.head.unannounced, set()
-        experiments = self.experiments
-        return {key: experiments[key].allocation() if key in experiments else None for key in sorted(keys)}
+        keys, self.head.unannounced = sorted(self.head.unannounced), set()
+        found = Experiment.allocations([self.experiments[key] for key in keys if key in self.experiments])
+        return dict.fromkeys(keys) | {allocation.experiment: allocation for allocation in found}
 
     def take_changes(self) -> dict[str, Parts]:
         """The parts of each folder that may have changed since the last call. A removed one has none."""
