@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,8 +22,7 @@ def fitted(batch):
 @given(st.lists(st.tuples(st.integers(1, 10**12), st.integers(1, 10**12), st.floats(-30, 30)), min_size=1))
 def test_the_fitted_level_explains_the_batchs_conversions(cells):
     batch = {str(arm): Tally(hits + misses, hits) for arm, (hits, misses, _) in enumerate(cells)}
-    effects = Effects(list(batch), [effect for *_, effect in cells], np.eye(len(cells)))
-    fit = LOG_ODDS.fit(batch, effects)
+    fit = LOG_ODDS.fit(batch, {str(arm): effect for arm, (*_, effect) in enumerate(cells)})
     assert sum(fit.residuals.values()) == pytest.approx(0, abs=0.01 + 1e-6 * sum(fit.slopes.values()))
 
 
@@ -45,7 +43,7 @@ def test_one_batch_gives_raw_rates_and_the_textbook_interval_of_a_risk_ratio(a, 
 
 def gain_of(batch, among, effects):
     gain = Gain()
-    gain.update(batch, LOG_ODDS.fit(batch, effects), among, effects, LOG_ODDS)
+    gain.update(batch, LOG_ODDS.fit(batch, effects.mean), among, effects, LOG_ODDS)
     return gain.interval()
 
 

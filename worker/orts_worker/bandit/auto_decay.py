@@ -119,10 +119,13 @@ class Bank(NamedTuple):
     def joined(self, newcomers: int) -> "Bank":
         """New arms come from the incumbents' population, whose centre is known only through them."""
         old = self.mean.shape[1]
+        if not old:
+            priors = _variances(self.scales)[:, None, None] * np.eye(newcomers)
+            return Bank(self.scales, self.weights, np.zeros(priors.shape[:2]), priors)
         spread = np.eye(old + newcomers, old)
-        spread[old:] = 1 / max(old, 1)
+        spread[old:] = 1 / old
         covariance = spread @ self.covariance @ spread.T
-        own = np.eye(newcomers) + (1 / old if old else 0)
+        own = np.eye(newcomers) + 1 / old
         covariance[:, old:, old:] += _variances(self.scales)[:, None, None] * own
         return self._replace(mean=self.mean @ spread.T, covariance=symmetric(covariance))
 

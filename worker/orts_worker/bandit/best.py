@@ -20,35 +20,36 @@ def best_of_correlated(mean: Array, covariance: Array) -> tuple[list[float], lis
     order = sorted(range(len(means)), key=means.__getitem__, reverse=True)
     top = order[0]
     gaps, ties = [value - means[top] for value in means], covariance[top].tolist()
-    reach = [
-        HOPELESS**2 * abs(own - 2 * tie + variances[top]) for own, tie in zip(variances, ties, strict=True)
+    contenders = [
+        arm
+        for arm in order
+        if gaps[arm] ** 2 <= HOPELESS**2 * abs(variances[arm] - 2 * ties[arm] + variances[top])
     ]
-    contenders = [arm for arm in order if gaps[arm] ** 2 <= reach[arm]]
 
     rivals = [gaps[arm] for arm in contenders]
-    covariance = covariance.take(contenders, axis=0).take(contenders, axis=1)
     if len(contenders) <= 3:
-        chances, highest = _best_of_few(rivals, covariance.tolist())
-    elif len(contenders) <= LATTICE_ARMS:
-        chances, highest = best_by_lattice(np.array(rivals), covariance)
+        pairs = zip(contenders, contenders[1:] + contenders[:1], strict=True)
+        spreads = [
+            max(variances[i] + variances[j] - 2 * covariance.item(j, i), LEAST_VARIANCE) for i, j in pairs
+        ]
+        chances, highest = _best_of_few(rivals, spreads)
     else:
-        chances, highest = best_by_twins(np.array(rivals), covariance)
+        integrate = best_by_lattice if len(contenders) <= LATTICE_ARMS else best_by_twins
+        chances, highest = integrate(np.array(rivals), covariance.take(contenders, 0).take(contenders, 1))
     p_best = [0.0] * len(means)
     for arm, chance in zip(contenders, chances, strict=True):
         p_best[arm] = chance
     return p_best, [max(highest, 0.0) - gap for gap in gaps]
 
 
-def _best_of_few(mean: list[float], covariance: list[list[float]]) -> tuple[list[float], float]:
-    """The chances, and the expected highest effect, of up to three arms. The first leads, at 0."""
+def _best_of_few(mean: list[float], variances: list[float]) -> tuple[list[float], float]:
+    """The chances, and the expected highest effect, of up to three arms. The first leads, at 0.
+
+    `variances` are those of each arm's contrast with the next one round.
+    """
     size = len(mean)
     if size == 1:
         return [1.0], 0.0
-    # For each arm, the variance of its contrast with the next one round.
-    variances = [
-        max(covariance[i][i] + covariance[i - 1][i - 1] - 2 * covariance[i][i - 1], LEAST_VARIANCE)
-        for i in range(1 - size, 1)
-    ]
     chances, highest = [0.0] * size, 0.0
     for i, variance in enumerate(variances):
         sd = math.sqrt(variance)

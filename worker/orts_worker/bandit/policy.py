@@ -1,10 +1,9 @@
 """What every policy can do."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias
-
-import numpy as np
 
 from orts_worker.bandit.allocation import Ranking, Split
 from orts_worker.bandit.inputs import Array, BatchInput, Decay, check_arms
@@ -104,10 +103,14 @@ class Policy(ABC):
         if reference is None or reference not in arms:
             return {}
         mean, covariance = self.moments(arms)
-        base = arms.index(reference)
-        variance = covariance.diagonal() - 2 * covariance[base] + covariance[base, base]
-        figures = zip(arms, (mean - mean[base]).tolist(), np.sqrt(np.abs(variance)).tolist(), strict=True)
-        return {arm: (contrast, sd) for arm, contrast, sd in figures if arm != reference}
+        base, means, variances = arms.index(reference), mean.tolist(), covariance.diagonal().tolist()
+        return {
+            arm: (effect - means[base], math.sqrt(abs(variance - 2 * tie + variances[base])))
+            for arm, effect, variance, tie in zip(
+                arms, means, variances, covariance[base].tolist(), strict=True
+            )
+            if arm != reference
+        }
 
     def belief(self, arms: Sequence[str]) -> tuple[Array, Array]:
         """The mean and covariance of the effects of arms in memory."""

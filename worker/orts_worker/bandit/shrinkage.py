@@ -61,21 +61,19 @@ def shrunk(contests: Sequence[Contest], scales: tuple[float, ...]) -> list[tuple
     shared = min(each.from_reference for each in alone)
     seen = [(0.0, shared), *((each.estimate, each.from_arm + each.from_reference - shared) for each in alone)]
     evidence, fits = zip(*(_pooled(seen, scale * scale) for scale in scales), strict=True)
-    weights = [
-        prior * math.exp(each - max(evidence)) for prior, each in zip(SCALE_WEIGHTS, evidence, strict=True)
-    ]
-    weights = [weight / sum(weights) for weight in weights]
-    figures = []
-    for own, *moments in zip(alone, *fits, strict=True):
-        parts = list(zip(weights, moments, strict=True))
-        mean = sum([weight * centre for weight, (centre, _) in parts])
-        sd = math.sqrt(
-            sum([weight * (variance + (centre - mean) ** 2) for weight, (centre, variance) in parts])
-        )
+    best = max(evidence)
+    weights = [prior * math.exp(each - best) for prior, each in zip(SCALE_WEIGHTS, evidence, strict=True)]
+    total, figures = sum(weights), []
+    for place, own in enumerate(alone):
+        mean = variance = 0.0
+        for weight, fit in zip(weights, fits, strict=True):
+            mean += weight / total * fit[place][0]
+        for weight, fit in zip(weights, fits, strict=True):
+            variance += weight / total * (fit[place][1] + (fit[place][0] - mean) ** 2)
         # A normal population has no outliers, and would drag one clear winner back to a crowd of equals.
         leash = _LEASH * own.variance / max(abs(own.mode), 1e-9)
         mean = min(max(mean, own.mode - leash), own.mode + leash)
-        figures.append((mean, *_interval(mean, sd, own)))
+        figures.append((mean, *_interval(mean, math.sqrt(variance), own)))
     return figures
 
 
@@ -102,26 +100,28 @@ def _alone(contest: Contest, prior_variance: float) -> _Alone:
         mode += math.copysign(math.log1p(abs(step)), step) if abs(step) > 0.25 else step
         if abs(step) < 1e-4:
             break
-    from_arm, from_reference = ((1 + ratio) / max(won + lost, 1e-50) for ratio in (1 / odds, odds))
+    conversions = max(won + lost, 1e-50)
+    from_arm, from_reference = (1 + 1 / odds) / conversions, (1 + odds) / conversions
     estimate = mode * (1 + (from_arm + from_reference) / prior_variance)
     return _Alone(mode, 1 / precision, estimate, from_arm, from_reference)
 
 
 def _pooled(seen: list[tuple[float, float]], spread: float) -> tuple[float, list[tuple[float, float]]]:
     """Effects from one normal population, seen with noise: the log evidence, and contrasts with the first."""
-    weights = [1 / (noise + spread) for _, noise in seen]
-    total = sum(weights)
-    centre = sum([weight * value for weight, (value, _) in zip(weights, seen, strict=True)]) / total
-    evidence, effects = -math.log(total), []
-    for weight, (value, noise) in zip(weights, seen, strict=True):
+    total = centre = evidence = 0.0
+    for value, noise in seen:
+        total += 1 / (noise + spread)
+        centre += value / (noise + spread)
+    centre /= total
+    effects = []
+    for value, noise in seen:
+        weight = 1 / (noise + spread)
         evidence += math.log(weight) - weight * (value - centre) ** 2
         kept = weight * spread
         effects.append((kept * (value - centre), kept * noise, kept))
-    base, doubt, base_kept = effects[0]
-    contrasts = [
-        (mean - base, own + doubt + (kept - base_kept) ** 2 / total) for mean, own, kept in effects[1:]
-    ]
-    return evidence / 2, contrasts
+    base, doubt, base_kept = effects.pop(0)
+    contrasts = [(mean - base, own + doubt + (kept - base_kept) ** 2 / total) for mean, own, kept in effects]
+    return (evidence - math.log(total)) / 2, contrasts
 
 
 def _interval(mean: float, sd: float, own: _Alone) -> tuple[float, float]:

@@ -20,6 +20,11 @@ from orts_worker.messages.shares import can_take_all, percent
 from orts_worker.messages.times import to_datetime
 
 
+def has_a_say(steering: Steering, ledger: Ledger) -> bool:
+    """Whether anything here can apply. Most experiments have no metrics, and rules that only advise."""
+    return bool(ledger.metrics or ledger.definition.rules.act or steering.reviews or steering.clearances)
+
+
 def under_review(steering: Steering, ledger: Ledger) -> bool:
     """Whether `review_guards` has anything to do."""
     kept = any(each.arms or {*each.beyond} - {*steering.disabled} for each in steering.reviews.values())

@@ -137,8 +137,9 @@ class Decider:
                     of_goal[start] = step
                     outcomes[step.outcome] += 1
             changed.add(start)
-            self._review_guards(now)
-            self._apply_guards_and_rules(now)
+            if automatic.has_a_say(self.state.steering, self._ledger):
+                self._review_guards(now)
+                self._apply_guards_and_rules(now)
         self.state.outcomes = dict(sorted((+outcomes).items()))
         self.state.last_start = max([self.state.last_start, *of_goal])
         found = (of_goal.get(start) or self._ledger.goal.find(start) for start in sorted(changed))

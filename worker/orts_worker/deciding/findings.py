@@ -106,7 +106,9 @@ class Findings(Struct):
         self.last = batch.start if self.last is None else max(self.last, batch.start)
         add_to_totals(self.totals, batch.arms)
         for arm, tally in batch.arms.items():
-            self.cells.setdefault(arm, History()).add(batch.start, *scale.estimate(tally))
+            if arm not in self.cells:
+                self.cells[arm] = History()
+            self.cells[arm].add(batch.start, *scale.estimate(tally))
         if batch.served:
             counts = {arm: tally.exposures for arm, tally in batch.arms.items()}
             self.sample_ratio.update(counts, batch.served.low, batch.served.high)
@@ -114,8 +116,8 @@ class Findings(Struct):
     def measure(self, batch: Batch, after: Effects, definition: Definition) -> None:
         """All that sets a fitted batch against the posterior that has learnt from it."""
         scale = scale_of(definition)
-        known = {arm: tally for arm, tally in batch.arms.items() if arm in after}
-        fit = scale.fit(known, after)
+        known = {arm: tally for arm, tally in batch.arms.items() if arm in after.mean}
+        fit = scale.fit(known, after.mean)
         if fit is None:
             return
         if (noise := sum(fit.noise.values())) > 0:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orts_worker.bandit.checks.effects import Effects
 from orts_worker.bandit.inputs import Array
 from orts_worker.bandit.tally import Tally
 from orts_worker.counting.batch_tallies import MISSING_VALUE, BatchTallies
@@ -158,8 +157,7 @@ class Charts:
     def _levels(self) -> Array:
         """The reference as all arms together tell it, which stays sharp when the reference is starved."""
         contrasts = {arm: figures.contrast or 0.0 for arm, figures in self._allocation.arms.items()}
-        arms = list({*contrasts, *(arm for point in self._points for arm in point.arms)})
-        effects = Effects(arms, [contrasts.get(arm, 0.0) for arm in arms], np.zeros((len(arms), len(arms))))
+        effects = {arm: 0.0 for point in self._points for arm in point.arms} | contrasts
         fits = (self._scale.fit(point.arms, effects) if point.arms else None for point in self._points)
         return np.array([fit.level if fit else np.nan for fit in fits])
 

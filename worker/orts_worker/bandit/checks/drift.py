@@ -76,12 +76,12 @@ class DriftTest:
 
 def _scores(batch: Mapping[str, Tally], before: Effects, scale: Scale) -> dict[str, tuple[float, float]]:
     """Each well-known arm's residual and its variance, in conversions."""
-    arms = [arm for arm in batch if arm in before]
+    arms = [arm for arm in batch if arm in before.mean]
     if len(arms) < 2:
         return {}
-    vagueness = before.variance_around({before.best_known(arms): 1.0})
+    vagueness = before.variance_from(before.best_known(arms))
     known = {arm: batch[arm] for arm in arms if vagueness[arm] < _VAGUE}
-    fit = scale.fit(known, before) if len(known) > 1 else None
+    fit = scale.fit(known, before.mean) if len(known) > 1 else None
     if fit is None:
         return {}
     doubt = before.variance_around(fit.slopes)

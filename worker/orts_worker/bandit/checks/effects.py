@@ -38,13 +38,20 @@ class Effects:
     def best_known(self, arms: Iterable[str]) -> str:
         return min(arms, key=self._variance.__getitem__)
 
+    def variance_from(self, arm: str) -> dict[str, float]:
+        """The variance of every arm's effect less this one's."""
+        return self._variance_less(self._covariance[list(self.mean).index(arm)], self._variance[arm])
+
     def variance_around(self, weights: Mapping[str, float]) -> dict[str, float]:
         """The variance of every arm's effect less a mean of some arms' effects, weighted in these ratios."""
         total = sum(weights.values())
         vector = np.array([weights.get(arm, 0.0) / total for arm in self.mean])
-        pulls = self._covariance.dot(vector)
-        centre = float(pulls.dot(vector))
+        ties = self._covariance.dot(vector)
+        return self._variance_less(ties, float(ties.dot(vector)))
+
+    def _variance_less(self, ties: Array, own: float) -> dict[str, float]:
+        """Of every effect less something that has these covariances with them, and its `own` variance."""
         return {
-            arm: max(variance - 2 * pull + centre, 0.0)
-            for (arm, variance), pull in zip(self._variance.items(), pulls.tolist(), strict=True)
+            arm: max(variance - 2 * tie + own, 0.0)
+            for (arm, variance), tie in zip(self._variance.items(), ties.tolist(), strict=True)
         }

@@ -31,12 +31,11 @@ class Gain:
         self, batch: Mapping[str, Tally], fit: LevelFit, among: Collection[str], after: Effects, scale: Scale
     ) -> None:
         """Add a batch, given its fit under the posterior `after`, against an even split over `among`."""
-        arms = [arm for arm in among if arm in after]
-        exposures = {arm: batch[arm].exposures if arm in batch else 0 for arm in arms}
-        if len(arms) < 2 or not any(exposures.values()):
+        exposures = {arm: batch[arm].exposures if arm in batch else 0 for arm in among if arm in after.mean}
+        if len(exposures) < 2 or not any(exposures.values()):
             return
         self.batches += 1
-        even = sum(exposures.values()) / len(arms)
+        even = sum(exposures.values()) / len(exposures)
         doubt: dict[str, float] = {}
         for arm, count in exposures.items():
             if count >= _STARVED * even:

@@ -8,9 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from orts_worker.bandit.checks.effects import Z95, Effects
+from orts_worker.bandit.checks.effects import Z95
 from orts_worker.bandit.checks.scales import Scale
 from orts_worker.bandit.tally import Tally
 
@@ -38,8 +36,7 @@ def at_one_level(
     if reference not in totals:
         return {}
     means = {reference: 0.0} | {arm: ends[0] for arm, ends in contrasts.items() if arm in totals}
-    effects = Effects(list(means), list(means.values()), np.zeros((len(means), len(means))))
-    fit = scale.fit({arm: totals[arm] for arm in means}, effects)
+    fit = scale.fit({arm: totals[arm] for arm in means}, means)
     if fit is None:
         return {}
     base, base_growth = scale.rate(fit.level)

@@ -6,6 +6,8 @@ These run for every batch, mostly on a few arms, where plain floats are several 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from itertools import starmap
+from operator import mul
 from typing import NamedTuple
 
 from orts_worker.bandit.checks.effects import Effects
@@ -49,7 +51,7 @@ class Scale(ABC):
         """The reward per exposure at level + effect, and how fast its log grows there."""
 
     @abstractmethod
-    def fit(self, batch: Mapping[str, Tally], effects: Effects) -> LevelFit | None:
+    def fit(self, batch: Mapping[str, Tally], effects: Mapping[str, float]) -> LevelFit | None:
         """Find the level at which expected and observed rewards have the same sum, if there is one."""
 
 
@@ -69,32 +71,34 @@ class LogOdds(Scale):
         odds = _exp(position)
         return odds / (1 + odds), 1 / (1 + odds)
 
-    def fit(self, batch: Mapping[str, Tally], effects: Effects) -> LevelFit | None:
-        cells = [(tally.exposures, effects.mean[arm]) for arm, tally in batch.items()]
-        exposures = sum([count for count, _ in cells])
-        hits = sum([tally.conversions for tally in batch.values()])
+    def fit(self, batch: Mapping[str, Tally], effects: Mapping[str, float]) -> LevelFit | None:
+        cells, exposures, hits = [], 0, 0
+        for arm, tally in batch.items():
+            cells.append((effects[arm], tally.exposures))
+            exposures, hits = exposures + tally.exposures, hits + tally.conversions
         if not 0 < hits < exposures:
             return None
         level = self._solve(cells, math.log(hits / (exposures - hits)), exposures)
         residuals, slopes = {}, {}
         for arm, tally in batch.items():
-            rate, rest = self.rate(level + effects.mean[arm])
-            residuals[arm] = tally.conversions - tally.exposures * rate
-            slopes[arm] = tally.exposures * rate * rest
+            odds = _exp(level + effects[arm])
+            expected = tally.exposures * odds / (1 + odds)
+            residuals[arm], slopes[arm] = tally.conversions - expected, expected / (1 + odds)
         return LevelFit(level, residuals, slopes, slopes, 1.0)
 
-    def _solve(self, cells: list[tuple[int, float]], pooled: float, exposures: int) -> float:
+    def _solve(self, cells: list[tuple[float, int]], pooled: float, exposures: int) -> float:
         """Bracketed Newton steps on the pooled log odds, which are all but linear in the level."""
-        effects = [effect for _, effect in cells]
-        low, high = pooled - max(effects), pooled - min(effects)
-        level = pooled - sum([count * effect for count, effect in cells]) / exposures
+        low, high = pooled - max(cells)[0], pooled - min(cells)[0]
+        level = pooled - sum(starmap(mul, cells)) / exposures
         for _ in range(100):
             hits = misses = slope = 0.0
-            for count, effect in cells:
-                rate, rest = self.rate(level + effect)
-                hits += count * rate
-                misses += count * rest
-                slope += count * rate * rest
+            for effect, count in cells:
+                odds = _exp(level + effect)
+                rest = 1.0 / (1.0 + odds)
+                missed = count * rest
+                hits += missed * odds
+                misses += missed
+                slope += missed * odds * rest
             step = (math.log(hits / misses) - pooled) / (slope / hits + slope / misses)
             if abs(step) < 1e-6:
                 return level - step
@@ -118,11 +122,11 @@ class LogMean(Scale):
     def rate(self, position: float) -> tuple[float, float]:
         return _exp(position), 1.0
 
-    def fit(self, batch: Mapping[str, Tally], effects: Effects) -> LevelFit | None:
+    def fit(self, batch: Mapping[str, Tally], effects: Mapping[str, float]) -> LevelFit | None:
         total = sum([tally.total for tally in batch.values()])
         if total < _exp(-_FURTHEST):
             return None
-        sizes = {arm: tally.exposures * _exp(effects.mean[arm]) for arm, tally in batch.items()}
+        sizes = {arm: tally.exposures * _exp(effects[arm]) for arm, tally in batch.items()}
         size = sum(sizes.values())
         expected, residuals, own, squares = {}, {}, {}, 0.0
         for arm, (exposures, _, reward, deviations) in batch.items():
