@@ -2,6 +2,7 @@
 
 import pytest
 
+from orts_worker.counting import runs
 from orts_worker.deciding.learner import Learner
 from tests.engine.rig import Rig, visitors
 from tests.plain import HOUR, T0
@@ -19,6 +20,31 @@ def test_waiting_events_are_counted_just_before_a_period_ends(restart):
     assert progress().events.exposures == 1
     rig.advance(T0 + HOUR - 400)
     assert progress().events.exposures == 14_001
+
+
+def test_a_deadline_is_near_from_just_before_it_until_the_slowest_partition_has_passed_it():
+    rig, first, second = Rig({"events": 2}), ("events", 0), ("events", 1)
+    rig.apply("x")
+    rig.deliver({first: visitors("x", T0, A=(1, 0)), second: []}, {first: T0, second: T0})
+    near = []
+    for source, time in (first, HOUR - 1_000), (first, HOUR - 100), (first, HOUR + 1), (second, HOUR + 1):
+        rig.now += 3_000
+        rig.deliver({source: []}, {source: T0 + time})
+        near.append(rig.shard.nears_a_deadline)
+    assert near == [False, True, True, False]
+
+
+def test_runs_are_still_split_while_a_stuck_partition_keeps_a_deadline_near(monkeypatch):
+    monkeypatch.setattr(runs, "LARGEST_RUN", 200)
+    rig, first, second = Rig({"events": 2}), ("events", 0), ("events", 1)
+    rig.apply("x")
+    rig.deliver({first: visitors("x", T0, A=(1, 0)), second: []}, {first: T0, second: T0})
+    for n in range(40):
+        rig.now += 2_000
+        rig.deliver({first: visitors("x", T0 + 1 + n, A=(40, 0))}, {first: T0 + HOUR})
+    assert rig.shard.nears_a_deadline
+    unsplit = [name for name in rig.checkpoint() if "exposures/0.0." in name]
+    assert 0 < len(unsplit) <= 3
 
 
 def test_an_idle_experiments_learner_is_not_encoded_again(monkeypatch):

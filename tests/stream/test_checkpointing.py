@@ -117,21 +117,23 @@ async def test_a_checkpoint_that_was_put_off_comes_with_no_further_record(server
 
 
 @pytest.mark.parametrize(
-    ("experiments", "written_bytes", "with_a_result", "rest"),
+    ("experiments", "written_bytes", "result", "rest"),
     [
-        (3, 20_000, True, 0.028),
-        (3, 20_000, False, 5),
-        (50, 32_000_000, True, 1.89),
-        (1_000, 0, False, 9),
-        (5_000, 0, True, 2.5),
-        (5_000, 0, False, 20),
+        (3, 20_000, "came", 0.028),
+        (3, 20_000, "none", 5),
+        (3, 20_000, "nears", 7),
+        (50, 32_000_000, "came", 1.89),
+        (1_000, 0, "none", 9),
+        (5_000, 0, "came", 2.5),
+        (5_000, 0, "none", 20),
     ],
 )
-def test_a_costlier_checkpoint_rests_longer(experiments, written_bytes, with_a_result, rest):
+def test_a_costlier_checkpoint_rests_longer(experiments, written_bytes, result, rest):
     own = Cadence(now=0)
     own.checkpointed(100, written_bytes)
     load = own.cost(experiments)
-    due = [own.is_due(100 + rest * part, load, with_a_result=with_a_result) for part in (0.98, 1.02)]
+    when = {"with_a_result": result == "came", "before_a_result": result == "nears"}
+    due = [own.is_due(100 + rest * part, load, **when) for part in (0.98, 1.02)]
     assert due == [False, True]
 
 

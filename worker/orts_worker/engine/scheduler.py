@@ -26,6 +26,8 @@ _INBOX_AGE = 2 * SECOND
 # This long before a deadline in event time, ever fewer rows may wait, so that few are left when it comes.
 # Any later, and counting them would hold up the events that pass it.
 _DEADLINE_LEAD = range(130 * MILLISECOND, 2 * SECOND)
+# From this long before a deadline, work that can wait does.
+_QUIET_BEFORE_DEADLINE = 400 * MILLISECOND
 _PREVIEW_INTERVAL_IN_CATCH_UP = MINUTE
 # After a lull, one partition passes a period's end just before the rest, and a preview then is wasted.
 _WAIT_FOR_SLOWER_PARTITIONS = 2 * SECOND
@@ -65,6 +67,16 @@ class Scheduler:
         for key, own in experiments.items():
             self.experiments[key] = self.open(key, own)
             self._set_timers(key)
+
+    @property
+    def nears_a_deadline(self) -> bool:
+        """Whether live events are about to close a batch or end a period, or have on some partitions."""
+        watermark = self.head.watermark
+        return not watermark.catching_up and self._deadline - (watermark.front or 0) < _QUIET_BEFORE_DEADLINE
+
+    @property
+    def _deadline(self) -> int:
+        return min(self._timers["close"].earliest, self._timers["period_read"].earliest)
 
     def take_changes(self) -> dict[str, Parts]:
         folders: dict[str, Parts] = {name: {} for name in self._obsolete}
@@ -109,8 +121,7 @@ class Scheduler:
 
     def count_if_due(self) -> None:
         head = self.head
-        deadline = min(self._timers["close"].earliest, self._timers["period_read"].earliest)
-        lead = deadline - (head.watermark.time or 0)
+        lead = self._deadline - (head.watermark.time or 0)
         part = lead / _DEADLINE_LEAD.stop if lead in _DEADLINE_LEAD else 1
         if self.inbox.rows >= part * _INBOX_ROWS or head.now >= head.counted_at + _INBOX_AGE:
             self.count()
@@ -172,7 +183,9 @@ class Scheduler:
         """Take a step in keeping the runs in order. A period's allocations go first, but not twice."""
         head = self.head
         head.tidy_deferred = period_ended and not head.tidy_deferred
-        if not head.tidy_deferred:
+        # A stuck partition can keep a deadline near for long.
+        can_wait = head.untidied < runs.LARGEST_RUN and head.now < head.counted_at + _INBOX_AGE
+        if not (head.tidy_deferred or (can_wait and self.nears_a_deadline)):
             rows = max(runs.LARGEST_RUN // 2, _REWRITES_PER_ROW * head.untidied)
             self.join.tidy(rows, may_age=may_age)
             head.untidied = 0

@@ -61,6 +61,10 @@ class Shard:
     def unsaved_experiments(self) -> int:
         return len(self._scheduler.unsaved)
 
+    @property
+    def nears_a_deadline(self) -> bool:
+        return self._scheduler.nears_a_deadline
+
     def fold(self, record: Record, timestamp: int) -> None:
         """Apply one record, fire the timers that are due, and carry out the commands that are ready.
 

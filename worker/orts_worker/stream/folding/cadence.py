@@ -7,6 +7,7 @@ _REST_PER_SECOND_SPENT = 9
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 20.0
 # `report` reads the checkpoint, so one that holds a result waits for twice this at most.
 _LONGEST_REST_BEFORE_A_RESULT = 2.5
+_WAIT_FOR_A_RESULT = 2.0
 
 
 class Cadence:
@@ -24,14 +25,14 @@ class Cadence:
         """About how many seconds the next checkpoint will take."""
         return unsaved_experiments * _SECONDS_PER_EXPERIMENT + self._written_bytes * _SECONDS_PER_BYTE
 
-    def is_due(self, now: float, load: float, *, with_a_result: bool) -> bool:
-        """The best time is just after a result, since the next close is then furthest away."""
+    def is_due(self, now: float, load: float, *, with_a_result: bool, before_a_result: bool) -> bool:
+        """The best time is just after a result, and the worst just before one."""
         rest = load * _REST_PER_SECOND_SPENT
         if with_a_result or self._owes_a_result:
             rest = min(rest, _LONGEST_REST_BEFORE_A_RESULT) * (1 if with_a_result else 2)
         else:
             rest = min(max(rest, _SHORTEST_REST_SECONDS), _LONGEST_REST_SECONDS)
-        return now >= self._checkpointed_at + rest
+        return now >= self._checkpointed_at + rest + _WAIT_FOR_A_RESULT * before_a_result
 
     def put_off(self) -> None:
         """Note that a result has gone out with no checkpoint."""

@@ -54,6 +54,7 @@ class Snapshot(NamedTuple):
     watermark: Watermark
     # Whether a command waits for events that have not reached the shard.
     awaits_events: bool
+    nears_a_deadline: bool
     stored_bytes: int
     unsaved_experiments: int
     # Whether a checkpoint would store anything.
@@ -118,6 +119,7 @@ class LoadedShard:
             caught_up,
             _decode_watermark(msgspec.msgpack.encode(head.watermark)),
             awaits_events=bool(head.waiting),
+            nears_a_deadline=self.shard.nears_a_deadline,
             stored_bytes=self._checkpointer.size,
             unsaved_experiments=self.shard.unsaved_experiments,
             changed=news or self.offset > self._checkpointer.offset,

@@ -202,7 +202,9 @@ class Owner(Service):
         # The first checkpoint also shows that the claim came to something.
         first = self._never_checkpointed and snapshot.caught_up
         awaited = first or snapshot.has_replies or (snapshot.changed and bool(wanted))
-        rested = self._cadence.is_due(time.monotonic(), load, with_a_result=bool(result))
+        rested = self._cadence.is_due(
+            time.monotonic(), load, with_a_result=bool(result), before_a_result=snapshot.nears_a_deadline
+        )
         if awaited or (snapshot.changed and rested):
             await self._publish(publication := result or await self._step(self._take_publication))
             self.checkpointing = True
