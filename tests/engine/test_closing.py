@@ -1,10 +1,12 @@
 """What a shard does ahead of a close, and what it spares an experiment that has nothing new."""
 
+import random
+
 import pytest
 
 from orts_worker.counting import runs
 from orts_worker.deciding.learner import Learner
-from tests.engine.rig import Rig, visitors
+from tests.engine.rig import Rig, statistics, visitors
 from tests.plain import HOUR, T0
 
 
@@ -45,6 +47,23 @@ def test_runs_are_still_split_while_a_stuck_partition_keeps_a_deadline_near(monk
     assert rig.shard.nears_a_deadline
     unsplit = [name for name in rig.checkpoint() if "exposures/0.0." in name]
     assert 0 < len(unsplit) <= 3
+
+
+def test_experiments_that_close_together_get_the_allocations_that_each_would_alone():
+    rng, together, alone = random.Random(0), Rig(), {}
+    kinds = [{}, {}, {"aim": "learn"}, {"decay": 0.1}, {"better": "lower"}, {"arms": ["A", "B", "C"]}]
+    for number in range(24):
+        key, kind = f"x{number}", kinds[number % len(kinds)]
+        arms = {arm: (rng.randrange(100, 200), rng.randrange(15, 30)) for arm in kind.get("arms", "AB")}
+        alone[key] = Rig()
+        for rig in together, alone[key]:
+            rig.apply(key, window="1h", **kind)
+            rig.send(visitors(key, T0 + 10 * number, **arms))
+    for rig in together, *alone.values():
+        rig.advance(T0 + 5 * HOUR)
+    found = {key: statistics(together.allocation(key)) for key in alone}
+    assert found == {key: statistics(rig.allocation(key)) for key, rig in alone.items()}
+    assert len({each["forecast"]["low"] for each in found.values()}) > 5
 
 
 def test_an_idle_experiments_learner_is_not_encoded_again(monkeypatch):
