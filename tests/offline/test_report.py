@@ -1,5 +1,6 @@
 """The report, read back as a browser would parse it."""
 
+import json
 import re
 from datetime import UTC, datetime, timedelta
 from html.parser import HTMLParser
@@ -12,6 +13,7 @@ from orts_worker.messages.outputs import Allocation, ArmCounts, ArmFigures, Chan
 from orts_worker.views import formats, html
 from orts_worker.views.charts import Charts
 from orts_worker.views.subject import Past, Subject
+from tests.plain import HOUR, T0, conversion, exposure
 from tests.views.shop import CHECKOUT, allocation_of, checkout_hour, run
 
 HEADER = "experiment,period,arm,exposures,conversions\n"
@@ -80,6 +82,21 @@ def test_a_replay_draws_the_shares_that_its_guards_and_segments_would_give():
     *_, last = charts.shares().readings.points[-1]
     assert last == [formats.share(share) for share in allocation.shares.values()]
     assert last[2] == "0%"
+
+
+def test_a_replay_draws_a_breach_where_it_began_though_the_guard_has_a_longer_window(write, replay):
+    refunds = {"goal": "refund", "better": "lower", "guard": 0.1, "window": "14d"}
+    declared = {"e": {"arms": ["a", "b"], "goal": "buy", "metrics": {"refunds": refunds}}}
+    events = []
+    for n in range(12_000):
+        arm, unit, time = "ab"[n % 2], f"u{n}", T0 + n // 4_000 * 24 * HOUR
+        events += [exposure("e", arm, unit, time)]
+        events += [conversion("buy", unit, time)] * (n % 20 < 2)
+        events += [conversion("refund", unit, time)] * (n % (20 if arm == "b" else 200) < 2)
+    experiments = write("e.yaml", [{"experiments": declared}])
+    replay(write("e.jsonl", events), "--experiments", experiments, "--report", "r.html")
+    _, points = json.loads(re.search("data-readings='(.*?)'", Path("r.html").read_text())[1])
+    assert [shares for *_, shares in points] == [["100%", "0%"]] * 3
 
 
 def test_a_switch_is_called_drift(report):
