@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from orts_worker.messages.flags import flagd_flags
-from tests.messages.test_flags import ROUTED, UNITS, allocation, segmented
+from tests.messages.test_flags import ROUTED, UNITS, allocation, flagd_flags, segmented
 from tests.servers import need
 
 AWKWARD = ["a&b", "a%26b", "<new>", 'say "hi"', "c:\\d", "10% off", "é 😀", "null"]

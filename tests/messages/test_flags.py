@@ -8,10 +8,11 @@ from growthbook import GrowthBook, InMemoryStickyBucketService
 from growthbook.core import chooseVariation, getBucketRanges
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from openfeature.contrib.tools.flagd.core import FlagdCore
 from openfeature.evaluation_context import EvaluationContext
 
-from orts_worker.messages.flags import flagd_flags, growthbook_features
+from orts_worker.messages.flags import FlagdFlags, GrowthBookFeatures
 from orts_worker.messages.outputs import Allocation, ArmFigures
 from orts_worker.messages.segments import SegmentShares
 from tests.test_doc_examples import ROOT, fences
@@ -27,6 +28,14 @@ def allocation(shares, arms=None):
     )
 
 
+def flagd_flags(allocations):
+    return json.loads(FlagdFlags().encode(allocations))
+
+
+def growthbook_features(allocations):
+    return json.loads(GrowthBookFeatures().encode(allocations))
+
+
 def flagd(published):
     core = FlagdCore()
     core.set_flags(json.dumps(flagd_flags([published])))
@@ -34,10 +43,27 @@ def flagd(published):
 
 
 def growthbook(published, **options):
-    features = json.loads(json.dumps(growthbook_features([published])))["features"]
+    features = growthbook_features([published])["features"]
     return lambda unit, **more: GrowthBook(
         attributes={"id": unit, **more}, features=features, **options
     ).get_feature_value("e", "?")
+
+
+@pytest.mark.parametrize("document", [FlagdFlags, GrowthBookFeatures])
+def test_a_document_that_is_kept_follows_every_change(document):
+    first = allocation({"a": 0.5, "b": 0.5})
+    changes = [
+        {"version": 8},
+        {"shares": {"a": 0.25, "b": 0.75}},
+        {"reference": "b"},
+        {"arms": dict(reversed(first.arms.items()))},
+        {"segments": [SegmentShares({"device": "mobile"}, {"a": 0.1, "b": 0.9})]},
+        {"experiment": "other"},
+    ]
+    kept = document()
+    for changed in (replace(first, **change) for change in changes):
+        for allocations in [first], [changed]:
+            assert kept.encode(allocations) == document().encode(allocations)
 
 
 vendors = pytest.mark.parametrize("vendor", [flagd, growthbook])

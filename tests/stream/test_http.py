@@ -1,6 +1,10 @@
+import gzip
 import json
+import urllib.error
+import urllib.request
 from urllib.parse import quote
 
+import pytest
 from growthbook import GrowthBook
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -49,3 +53,28 @@ def test_open_counts_show_and_no_counter_falls_when_an_exposure_follows_its_conv
     assert series(worker, "orts_arm_open_exposures") == {("a",): 0, (ARM,): 1}
     assert series(worker, "orts_experiment_events")[("conversions_without_exposure",)] == 0
     assert series(worker, "orts_conversions_dropped_total")[("no_exposure",)] == 1
+
+
+def test_a_document_is_sent_again_only_once_it_has_changed(deployment):
+    def fetch(path, **headers):
+        request = urllib.request.Request(f"http://{worker.address}{path}", headers=headers)
+        with urllib.request.urlopen(request, timeout=20) as response:
+            return response.headers, response.read()
+
+    deployment.apply({key: {"arms": ["a", "b"], "input": "counts"} for key in ("x", "y")})
+    worker = deployment.start_worker()
+    wait_for(lambda: worker.get("/experiments/x")[0] == worker.get("/experiments/y")[0] == 200)
+    assert [each["experiment"] for each in json.loads(fetch("/experiments")[1])] == ["x", "y"]
+    tags = {}
+    for path in "/experiments", "/flags/flagd", "/flags/growthbook":
+        headers, body = fetch(path)
+        assert headers["Content-Type"] == "application/json"
+        assert gzip.decompress(fetch(path, **{"Accept-Encoding": "gzip"})[1]) == body
+        tags[path] = {"If-None-Match": headers["ETag"]}
+        with pytest.raises(urllib.error.HTTPError, match="304") as unchanged:
+            fetch(path, **tags[path])
+        unchanged.value.close()
+    deployment.send([counts("x", T0, a=(30_000, 300), b=(30_000, 400))])
+    wait_for(lambda: json.loads(worker.get("/experiments/x")[1])["leader"] == "b")
+    for path, tag in tags.items():
+        assert fetch(path, **tag)[0]["ETag"] != tag["If-None-Match"]

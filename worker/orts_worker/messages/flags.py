@@ -1,9 +1,11 @@
 """Allocations as the flag documents of flagd and GrowthBook. A flag is an experiment and its value an arm."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
+
+import msgspec
 
 from orts_worker.messages.outputs import Allocation
 
@@ -18,15 +20,52 @@ _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,14}|-?(0|[1-9][0-9]{0,8})\.[0-9]{0,5}[1-
 Document = dict[str, Any]
 
 
-def flagd_flags(allocations: Iterable[Allocation]) -> Document:
-    return {"flags": {allocation.experiment: _flagd_flag(allocation) for allocation in allocations}}
+class FlagdFlags:
+    """Writes the body that flagd expects from an HTTP source. It lives as long as its endpoint."""
+
+    def __init__(self) -> None:
+        self._flags = _FlagCache(_flagd_flag)
+
+    def encode(self, allocations: Iterable[Allocation]) -> bytes:
+        flags = {
+            allocation.experiment: flag | {"metadata": {"version": allocation.version}}
+            for allocation, flag in self._flags.of(allocations)
+        }
+        return msgspec.json.encode({"flags": flags})
 
 
-def growthbook_features(allocations: Iterable[Allocation]) -> Document:
-    """The body that a GrowthBook SDK expects from its features endpoint."""
-    return {
-        "features": {allocation.experiment: _growthbook_feature(allocation) for allocation in allocations}
-    }
+class GrowthBookFeatures:
+    """Writes the body that a GrowthBook SDK expects. It lives as long as its endpoint."""
+
+    def __init__(self) -> None:
+        self._flags = _FlagCache(_growthbook_feature)
+
+    def encode(self, allocations: Iterable[Allocation]) -> bytes:
+        features = {allocation.experiment: flag for allocation, flag in self._flags.of(allocations)}
+        return msgspec.json.encode({"features": features})
+
+
+class _FlagCache:
+    """Keeps each flag, with its fields encoded, until its shares move. Most allocations only bring counts."""
+
+    def __init__(self, flag_of: Callable[[Allocation], Document]) -> None:
+        self._flag_of = flag_of
+        self._kept: dict[str, tuple[Allocation, Document]] = {}
+
+    def of(self, allocations: Iterable[Allocation]) -> Iterable[tuple[Allocation, Document]]:
+        self._kept = {each.experiment: (each, self._flag(each)) for each in allocations}
+        return self._kept.values()
+
+    def _flag(self, allocation: Allocation) -> Document:
+        if (kept := self._kept.get(allocation.experiment)) and _routing(kept[0]) == _routing(allocation):
+            return kept[1]
+        flag = self._flag_of(allocation)
+        return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in flag.items()}
+
+
+def _routing(allocation: Allocation) -> object:
+    """All that a flag rests on."""
+    return list(allocation.arms), allocation.reference, allocation.shares, allocation.segments
 
 
 def _flagd_flag(allocation: Allocation) -> Document:
@@ -50,7 +89,6 @@ def _flagd_flag(allocation: Allocation) -> Document:
         "variants": {key: arm for arm, key in keys.items()},
         "defaultVariant": keys[_default_arm(allocation, shares)],
         "targeting": {"if": [*branches, split(shares)]},
-        "metadata": {"version": allocation.version},
     }
 
 

@@ -1,8 +1,9 @@
 """The read-only HTTP endpoints."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -11,10 +12,11 @@ from aiohttp.typedefs import Handler
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from orts_worker.messages.errors import Failure
-from orts_worker.messages.flags import flagd_flags, growthbook_features
+from orts_worker.messages.flags import FlagdFlags, GrowthBookFeatures
 from orts_worker.messages.outputs import Allocation
 from orts_worker.stream.folding.published import Published
 from orts_worker.stream.page.routes import Page
+from orts_worker.stream.responses import Body, respond
 from orts_worker.stream.settings import Settings
 from orts_worker.stream.vitals import Vitals
 
@@ -42,12 +44,20 @@ def worker_routes(vitals: Vitals, published: Published, metrics: "Metrics") -> l
 def read_only_routes(settings: Settings, published: Published) -> list[web.RouteDef]:
     """What any process can answer from the allocations topic."""
 
-    def every_experiment(render: Callable[[list[Allocation]], object]) -> Handler:
-        def body(allocations: dict[str, Allocation]) -> bytes:
-            return msgspec.json.encode(render([allocations[key] for key in sorted(allocations)]))
+    def every_experiment(encode: Callable[[list[Allocation]], bytes]) -> Handler:
+        # With one thread, those who poll together share one rendering.
+        thread = ThreadPoolExecutor(1, "documents")
+        last: tuple[dict[str, Allocation], Body] | None = None
 
-        async def handle(_: web.Request) -> web.Response:
-            return web.json_response(body=await asyncio.to_thread(body, held().copy()))
+        def render(allocations: dict[str, Allocation]) -> Body:
+            nonlocal last
+            if last is None or last[0] != allocations:
+                plain = encode([allocations[key] for key in sorted(allocations)])
+                last = allocations, last[1] if last and last[1].plain == plain else Body(plain)
+            return last[1]
+
+        async def handle(request: web.Request) -> web.Response:
+            return await respond(request, partial(render, held().copy()), thread, "application/json")
 
         return handle
 
@@ -62,14 +72,15 @@ def read_only_routes(settings: Settings, published: Published) -> list[web.Route
             raise web.HTTPServiceUnavailable(text="the allocations are not loaded yet\n")
         return published.latest
 
+    growthbook = every_experiment(GrowthBookFeatures().encode)
     return [
         *Page(settings, published).routes(),
-        web.get("/experiments", every_experiment(list)),
+        web.get("/experiments", every_experiment(_json_array)),
         web.get("/experiments/{key:.+}", one_experiment),
-        web.get("/flags/flagd", every_experiment(flagd_flags)),
-        web.get("/flags/growthbook", every_experiment(growthbook_features)),
+        web.get("/flags/flagd", every_experiment(FlagdFlags().encode)),
+        web.get("/flags/growthbook", growthbook),
         # Where a stock GrowthBook SDK looks, whatever its client key.
-        web.get("/api/features/{client_key}", every_experiment(growthbook_features)),
+        web.get("/api/features/{client_key}", growthbook),
     ]
 
 
@@ -89,6 +100,11 @@ async def listening(settings: Settings, routes: Iterable[web.RouteDef]) -> Async
         yield
     finally:
         await runner.cleanup()
+
+
+def _json_array(allocations: list[Allocation]) -> bytes:
+    # One call for them all would keep the interpreter from the event loop until it returned.
+    return b"".join([b"[", b",".join([msgspec.json.encode(each) for each in allocations]), b"]"])
 
 
 def _probe_answer(problems: Iterable[str]) -> web.Response:

@@ -1,7 +1,6 @@
 """Answers for `/` and `/e/KEY`, from the allocations that this process holds and the journals in Redis."""
 
 import asyncio
-import gzip
 import logging
 import time
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from orts_worker.messages.outputs import Allocation
 from orts_worker.stream.clients.redis import open_redis
 from orts_worker.stream.folding.published import Published
 from orts_worker.stream.page.journals import claimed_stores, past_of, read_journals, version_of
+from orts_worker.stream.responses import Body, respond
 from orts_worker.stream.settings import Settings
 from orts_worker.views import html
 from orts_worker.views.charts import colours_of
@@ -34,8 +34,8 @@ _JOURNAL_BYTES = 16 << 20
 _REDIS_SECONDS = 5.0
 _RETRY_SECONDS = 10.0
 _DRAWINGS_KEPT = 64
+_HTML = "text/html; charset=utf-8"
 _UNREAD = "Kafka cannot be reached, so these figures may be out of date."
-_HEADERS = {"Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff", "Vary": "Accept-Encoding"}
 
 _T = TypeVar("_T")
 
@@ -152,20 +152,7 @@ class Page:
     async def _answer(
         self, request: web.Request, render: Callable[[], bytes], status: int = 200
     ) -> web.Response:
-        zipped = "gzip" in request.headers.get("Accept-Encoding", "")
-
-        def encode() -> tuple[str, bytes]:
-            body = render()
-            return xxh3_64_hexdigest(body), gzip.compress(body, 1) if zipped else body
-
-        digest, body = await self._in_thread(encode)
-        headers = _HEADERS | {"ETag": f'W/"{digest}"'}
-        if status == 200 and any(tag.value == digest for tag in request.if_none_match or ()):
-            return web.Response(status=304, headers=headers)
-        headers |= {"Content-Encoding": "gzip"} if zipped else {}
-        return web.Response(
-            status=status, body=body, content_type="text/html", charset="utf-8", headers=headers
-        )
+        return await respond(request, lambda: Body(render()), self._thread, _HTML, status)
 
     async def _in_thread(self, work: Callable[[], _T]) -> _T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
