@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from orts_worker.cli.main import app
 from orts_worker.messages.errors import InvalidInput
 from tests.offline.test_measures import by_device, counts_of
-from tests.plain import HOUR, T0, plain_join, untidy_stream
+from tests.plain import HOUR, T0, conversion, plain_join, untidy_stream
 from tests.servers import wait_for
 from tests.stream.deployment import Deployment
 
@@ -60,6 +60,9 @@ def test_a_shuffled_file_is_counted_in_full_and_refused_once_closed(live, comman
 
     with pytest.raises(InvalidInput, match=r"are final.*Nothing was sent.*replay"):
         command("send", "e.jsonl")
+    orders = [conversion("purchase", "u", time) for time in (T0 + 48 * HOUR, T0, T0 + 1)]
+    with pytest.raises(InvalidInput, match=r"'checkout' until .* so 2 events would be late"):
+        command("send", write("orders.jsonl", [*orders, conversion("unknown", "u", T0)]))
     assert len(live.read("events")) == len(events)
 
     page = command("report", "checkout")

@@ -1,8 +1,9 @@
 """Produce a recording to a deployment, as native messages."""
 
+import asyncio
 import heapq
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, product
 from operator import itemgetter
 from typing import Any
 
@@ -11,7 +12,9 @@ import polars as pl
 from msgspec import UNSET
 from rich.progress import Progress
 
-from orts_worker.engine.shard import Shard
+from orts_worker.counting.enrolment import Enrolment
+from orts_worker.counting.schedule import GOAL_NUMBER
+from orts_worker.engine.head import folder_of
 from orts_worker.messages import native
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import Failure, InvalidInput
@@ -28,7 +31,9 @@ from orts_worker.stream.clients.kafka import Outgoing
 from orts_worker.stream.deployment.control import Control
 
 _ROUND = 10_000
+_READS_AT_ONCE = 16
 _encode = msgspec.json.Encoder().encode
+_Label = tuple[str, ...]
 
 
 async def send_recording(
@@ -100,12 +105,11 @@ def _check_span(recording: Recording, declared: Mapping[str, Definition]) -> Non
     """Exposures move event time on, and must not make their own batches final before the conversions come."""
     if not recording.only_exposures:
         return
+    end, firsts = recording.end, _earliest(recording.exposures, _experiment_labels(recording))
     for key in sorted(recording.arms().keys() & declared.keys()):
-        definition = declared[key]
-        labels = [label for label, (own, *_) in enumerate(recording.exposure_labels) if own == key]
-        first = recording.exposures.filter(pl.col("label").is_in(labels)).select(pl.min("time")).item()
+        definition, first = declared[key], firsts[key,]
         reach = definition.open_us + definition.lateness_us
-        if first // definition.batch_us * definition.batch_us + reach <= recording.end:
+        if first // definition.batch_us * definition.batch_us + reach <= end:
             raise InvalidInput(
                 f"the exposures of {key!r} span more than the {format_duration(reach)} for which a batch can "
                 "be amended, so conversions sent later would be lost. Nothing was sent. Send the exposures "
@@ -114,23 +118,24 @@ def _check_span(recording: Recording, declared: Mapping[str, Definition]) -> Non
 
 
 async def _check_open(control: Control, recording: Recording, declared: Mapping[str, Definition]) -> None:
-    joined = {key: definition for key, definition in declared.items() if definition.input == "events"}
-    if len(recording.exposures):
-        rows = recording.exposures
-        meant_for = [[key] if key in joined else [] for key, _ in recording.exposure_labels]
-    else:
-        # Beside exposures, an early conversion is only a stray. Alone, it is meant for exposures sent before.
-        rows = recording.conversions
-        meant_for = [
-            [key for key, definition in joined.items() if goal in _goals_of(definition) and only in ("", key)]
-            for goal, only in recording.conversion_labels
-        ]
-    keys = {key for keys in meant_for for key in keys}
-    shards = {number: await control.stored_shard(number) for number in set(map(control.shard_of, keys))}
-    for key in sorted(keys):
-        labels = [label for label, meant in enumerate(meant_for) if key in meant]
-        end = _final_until(shards[control.shard_of(key)], key, joined[key])
-        if len(late := rows.filter(pl.col("label").is_in(labels), pl.col("time") < end)):
+    # Beside exposures, an early conversion is only a stray. Alone, it is meant for exposures sent before.
+    exposed = bool(len(recording.exposures))
+    rows = recording.exposures if exposed else recording.conversions
+    labels = _experiment_labels(recording) if exposed else recording.conversion_labels
+    firsts = _earliest(rows, labels)
+    meant = {
+        key: firsts.keys() & ({(key,)} if exposed else set(product(_goals_of(definition), ("", key))))
+        for key, definition in declared.items()
+        if definition.input == "events"
+    }
+    keys, ends = sorted(filter(meant.get, meant)), list[int]()
+    for start in range(0, len(keys), _READS_AT_ONCE):
+        together = keys[start : start + _READS_AT_ONCE]
+        ends += await asyncio.gather(*(_final_until(control, key) for key in together))
+    for key, end in zip(keys, ends, strict=True):
+        if any(firsts[label] < end for label in meant[key]):
+            numbers = [number for number, label in enumerate(labels) if label in meant[key]]
+            late = rows.filter(pl.col("label").is_in(numbers), pl.col("time") < end)
             raise InvalidInput(
                 f"the batches of {key!r} until {format_time(end)} are final, so "
                 f"{counted(len(late), 'event')} would be late. Nothing was sent. "
@@ -138,15 +143,26 @@ async def _check_open(control: Control, recording: Recording, declared: Mapping[
             )
 
 
-def _final_until(shard: Shard, key: str, definition: Definition) -> int:
-    """The time before which no event can count any more."""
-    experiment = shard.experiments.get(key)
-    if experiment and experiment.batches:
-        return experiment.progress().final_until or 0
+def _experiment_labels(recording: Recording) -> Sequence[_Label]:
+    """The exposures' labels without their arms."""
+    return [label[:1] for label in recording.exposure_labels]
+
+
+def _earliest(rows: pl.DataFrame, labels: Sequence[_Label]) -> dict[_Label, int]:
+    """The time of each label's first row. Several numbers may stand for one label."""
+    firsts = rows.group_by("label").agg(pl.min("time")).sort("time", descending=True)
+    return {labels[number]: time for number, time in firsts.iter_rows()}
+
+
+async def _final_until(control: Control, key: str) -> int:
+    """The time before which no event can count any more. It reads one field, since a shard may be huge."""
+    store, folder = control.stores[control.shard_of(key)], folder_of(key)
+    field = f"{folder}/enrolment"
+    if stored := await store.read_folder(folder, lambda sizes: sizes.keys() & {field}):
+        return msgspec.msgpack.decode(stored[field], type=Enrolment).schedule.final[GOAL_NUMBER]
     # No worker has taken it up yet. It will start with the batches that event time has not made final.
-    ripe = (
-        (shard.head.watermark.time or 0) - definition.window_us - definition.grace_us - definition.lateness_us
-    )
+    definition, event_time = control.declared[key].definition, (await store.watermark()).time or 0
+    ripe = event_time - definition.window_us - definition.grace_us - definition.lateness_us
     return ripe // definition.batch_us * definition.batch_us
 
 
