@@ -100,6 +100,24 @@ def test_it_names_a_topic_that_only_some_workers_read(deployment):
     wait_for(lambda: words in deployment.run("doctor", status=1).stdout, 60)
 
 
+def test_among_very_many_strange_names_only_the_first_experiments_and_a_named_one_get_a_hint(deployment):
+    deployment.event_topics(events=1)
+    deployment.apply({f"shop-{n}": {"arms": ARMS, "goal": "buy"} for n in range(30)})
+    deployment.send([exposure(f"eu.shop-{n}", "a", "u", NOW) for n in range(1_000)])
+    deployment.start_worker()
+    wait_for(lambda: len(deployment.run("status", "--json").stdout.splitlines()) == 30)
+
+    def unhinted(*key):
+        said = sections(deployment.run("doctor", *key, status=1).stdout)
+        return [
+            heading.split()[1] for heading, text in said.items() if "No usable exposure has come yet" in text
+        ]
+
+    keys = wait_for(unhinted)
+    assert len(keys) < 15
+    assert not unhinted(keys[0])
+
+
 def test_it_names_each_server_that_is_away(deployment):
     deployment.configure(
         kafka_brokers=f"127.0.0.1:{free_port()}", redis_url=f"redis://127.0.0.1:{free_port()}"

@@ -1,6 +1,6 @@
 """Why events are not counted. `status` and `doctor` both say this, and it needs no shard's state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from orts_worker.counting.watermark import Watermark
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # Fewer exposures than this may well have had no conversion yet.
 _SHOULD_HAVE_CONVERTED = 1_000
 _GLANCE_RECORDS = 2_000
+# About a second's worth. Thousands of silent experiments against as many strange names would take minutes.
+_MOST_COMPARISONS = 20_000
 
 
 class Causes:
@@ -34,6 +36,7 @@ class Causes:
         self._experiments, self._goals = survey.experiments, survey.goals
         self._strange_experiments = self._experiments.keys() - reader.declared.keys()
         self._strange_goals = [goal for goal in self._goals if goal not in goals]
+        self._comparisons = 0
 
     def of_silence(self, allocation: Allocation, watermark: Watermark) -> Iterator[Finding]:
         """Explain a lack of exposures or of conversions."""
@@ -74,14 +77,14 @@ class Causes:
             return Finding("note", f"The workers have yet to read at least {counted(waiting, what)} for it.")
         if self._experiments[key]:
             return Finding("warning", f"Each sampled {what} is rejected, or outside `starts` and `ends`.")
-        if hint := suggestion(key, self._strange_experiments):
+        if hint := self._suggestion(key, self._strange_experiments):
             return Finding("warning", f"No usable {what} has come, but some name another experiment{hint}")
         return Finding("note", f"No usable {what} has come yet.")
 
     def _no_conversions(self, allocation: Allocation, goal: str) -> Finding:
         key, units, hint = allocation.experiment, counted_units(allocation), ""
         # Another experiment's goal may just be a similar name, so it is offered only after a long silence.
-        candidates = list(self._goals) if units >= _SHOULD_HAVE_CONVERTED else self._strange_goals
+        candidates = self._goals if units >= _SHOULD_HAVE_CONVERTED else self._strange_goals
         if allocation.events.conversions:
             cause = (
                 f"Conversions of {goal!r} do come, but none for an exposed unit within its window. "
@@ -93,7 +96,7 @@ class Causes:
                 "If they never do, they fail its `where`, name another experiment, "
                 "or were read before it was declared."
             )
-        elif hint := suggestion(goal, candidates):
+        elif hint := self._suggestion(goal, candidates):
             cause = (
                 f"No conversion of {goal!r} has come{hint} If so, `remove` the experiment, `apply` it with "
                 f"that goal, and run: {self._backfill(key)}"
@@ -104,6 +107,12 @@ class Causes:
             "warning" if hint or units >= _SHOULD_HAVE_CONVERTED else "note",
             f"It has {counted(units, 'unit')} and no conversion. {cause}",
         )
+
+    def _suggestion(self, name: str, candidates: Collection[str]) -> str:
+        if self._comparisons > _MOST_COMPARISONS:
+            return ""
+        self._comparisons += len(candidates)
+        return suggestion(name, candidates)
 
     def _passed_over(self, key: str, how_many: str) -> str:
         return (
