@@ -170,6 +170,7 @@ def _metrics():
         "conversions": (each("orts_metric_conversions"), "locale"),
         "guard: breached": (each("orts_guard_breached"), "bool_yes_no"),
         "guard: held": (each("orts_guard_held"), "bool_yes_no"),
+        "guard: excused": (each("orts_guard_excused"), "bool_yes_no"),
         "guard: in doubt": (each("orts_guard_in_doubt"), "bool_yes_no"),
     }
     declared = _of("orts_metric_info", "metric, reward, better")
@@ -179,7 +180,7 @@ def _metrics():
             "Metrics",
             "A positive lift is more of the metric, which is bad where lower is better. "
             "Guards also read open batches, so they can be ahead of the figures. "
-            "A held arm gets at most an even share: check that the reference is sound.",
+            "If an arm is held or excused, check that the reference is sound.",
             columns,
         ).height(6),
         lines(

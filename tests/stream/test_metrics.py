@@ -89,6 +89,21 @@ def test_a_held_arm_shows_with_or_without_a_breach_until_it_is_let_go(refunded, 
     assert shown["guard_held", "x", "refunds", "B"] == shown["guard_breached", "x", "refunds", "B"] == 0
 
 
+def test_an_arm_shows_as_excused_while_the_reference_slumps():
+    def trade(hours, sold):
+        for start in (T0 + hour * HOUR for hour in hours):
+            refunds = counts("x", start, A=(20_000, sold // 4), B=(20_000, 250))["arms"]
+            goal = counts("x", start, A=(20_000, sold), B=(20_000, 1_000))
+            rig.send([goal | {"metrics": {"refunds": refunds}}])
+        shown = rig.scrape()
+        return shown["guard_excused", "x", "refunds", "B"], shown["guard_held", "x", "refunds", "B"]
+
+    rig = Scraped()
+    rig.apply("x", input="counts", goal=None, metrics={"refunds": {"better": "lower", "guard": 0.1}})
+    assert trade(range(8), sold=1_000) == (0, 0)
+    assert trade(range(8, 16), sold=400) == (1, 0)
+
+
 def test_segments_add_few_series_however_many_values_they_have():
     rig = Scraped()
     declared = {"input": "counts", "goal": None}

@@ -123,14 +123,18 @@ def _add_figures(lines: Lines, figures: ArmFigures, labels: str) -> None:
 def _add_metric(lines: Lines, allocation: Allocation, metric: MetricFigures, own: str) -> Iterator[None]:
     lines.add(m.METRIC_INFO, 1, f"{own},{label('reward', metric.reward)},{label('better', metric.better)}")
     lines.add(m.GUARD_MARGIN, metric.guard, own)
-    breached, held, in_doubt = set(metric.breached), set(metric.held), set(metric.in_doubt)
+    standings = {
+        m.GUARD_BREACHED: set(metric.breached),
+        m.GUARD_HELD: set(metric.held),
+        m.GUARD_EXCUSED: set(metric.excused),
+        m.GUARD_IN_DOUBT: set(metric.in_doubt),
+    }
     for arm in allocation.shares:
         labels = f"{own},{label('arm', arm)}"
         # A guard reads open batches, so it can judge an arm that has no figures yet.
-        if arm in breached or (metric.guard is not None and arm != allocation.reference):
-            lines.add(m.GUARD_BREACHED, arm in breached, labels)
-            lines.add(m.GUARD_HELD, arm in held, labels)
-            lines.add(m.GUARD_IN_DOUBT, arm in in_doubt, labels)
+        if arm in standings[m.GUARD_BREACHED] or (metric.guard is not None and arm != allocation.reference):
+            for standing, arms in standings.items():
+                lines.add(standing, arm in arms, labels)
         if figures := metric.arms.get(arm):
             lines.add(m.METRIC_EXPOSURES, figures.exposures, labels)
             lines.add(m.METRIC_CONVERSIONS, figures.conversions, labels)

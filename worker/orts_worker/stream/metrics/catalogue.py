@@ -139,6 +139,9 @@ GUARD_BREACHED = _by_metric(
     "guard_breached", "1 from a breach until the arm is enabled, or is no longer held.", "arm"
 )
 GUARD_HELD = _by_metric("guard_held", "1 while the arm gets at most an even share, breached or not.", "arm")
+GUARD_EXCUSED = _by_metric(
+    "guard_excused", "1 while the arm is judged per conversion, since the reference has slumped.", "arm"
+)
 GUARD_IN_DOUBT = _by_metric("guard_in_doubt", "1 while a live arm may be beyond the margin.", "arm")
 
 CAUGHT_UP = _metric("shard_caught_up", "shard", "0 while a new owner folds the log to its end, then 1.")
