@@ -1,6 +1,7 @@
 """Reads what a deployment holds: its definitions, its results, and how far its workers are."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -53,8 +54,8 @@ class DeploymentReader:
         """The latest allocations of those experiments that a worker has taken up."""
         wanted = sorted(keys)
         stored: dict[str, bytes] = {}
-        for shard in set(map(self.shard_of, wanted)):
-            stored |= await self.stores[shard].allocations()
+        for shard, own in groupby(sorted(wanted, key=self.shard_of), self.shard_of):
+            stored |= await self.stores[shard].allocations(list(own))
         return {key: msgspec.json.decode(stored[key], type=Allocation) for key in wanted if key in stored}
 
     async def stored_shard(self, number: int) -> "Shard":
