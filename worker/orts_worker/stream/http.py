@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 def worker_routes(vitals: Vitals, published: Published, metrics: "Metrics") -> list[web.RouteDef]:
     """The metrics and the probes of a process that has shards."""
 
-    async def scrape(_: web.Request) -> web.Response:
-        body = b"".join(await metrics.scrape())
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    async def scrape(request: web.Request) -> web.Response:
+        pieces = await metrics.scrape()
+        return await respond(request, lambda: Body(b"".join(pieces)), CONTENT_TYPE_PLAIN_0_0_4)
 
     async def healthy(_: web.Request) -> web.Response:
         return _probe_answer(vitals.faults())
@@ -57,7 +57,7 @@ def read_only_routes(settings: Settings, published: Published) -> list[web.Route
             return last[1]
 
         async def handle(request: web.Request) -> web.Response:
-            return await respond(request, partial(render, held().copy()), thread, "application/json")
+            return await respond(request, partial(render, held().copy()), "application/json", thread)
 
         return handle
 

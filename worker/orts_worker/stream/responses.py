@@ -24,9 +24,13 @@ class Body:
 
 
 async def respond(
-    request: web.Request, render: Callable[[], Body], thread: Executor, content_type: str, status: int = 200
+    request: web.Request,
+    render: Callable[[], Body],
+    content_type: str,
+    thread: Executor | None = None,
+    status: int = 200,
 ) -> web.Response:
-    """Answer with what `render` gives on `thread`, or with 304 if the client has that already."""
+    """Answer with what `render` gives, off the event loop, or with 304 if the client has that already."""
     zipped = "gzip" in request.headers.get("Accept-Encoding", "")
     known = {tag.value for tag in request.if_none_match or ()} if status == 200 else set()
 

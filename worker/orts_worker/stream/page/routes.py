@@ -152,7 +152,7 @@ class Page:
     async def _answer(
         self, request: web.Request, render: Callable[[], bytes], status: int = 200
     ) -> web.Response:
-        return await respond(request, lambda: Body(render()), self._thread, _HTML, status)
+        return await respond(request, lambda: Body(render()), _HTML, self._thread, status)
 
     async def _in_thread(self, work: Callable[[], _T]) -> _T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
