@@ -5,20 +5,21 @@ import json
 import math
 from collections import defaultdict
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from orts_worker.counting.coverage import OFFSET_BITS
 from orts_worker.counting.watermark import IdleLimits, ProgressReport
 from orts_worker.engine.checkpoints import Checkpointer
-from orts_worker.engine.exports import Export, export_blocks, read_export
+from orts_worker.engine.exports import Export, SourceTopic, export_blocks, read_export
 from orts_worker.engine.head import Outbox
 from orts_worker.engine.imports import split_import
 from orts_worker.engine.log.links import with_links_merged
 from orts_worker.engine.log.pieces import encode_in_pieces
 from orts_worker.engine.log.records import (
-    OFFSET_BITS,
     Backfill,
     Chunk,
     Command,
@@ -37,6 +38,7 @@ from tests.plain import T0, conversion, exposure
 
 _DECODER = decoders_for(str(Path(__file__).with_name("signed_in.yaml")), ["events"], None)["events"]
 _LONG_AFTER = 2 * T0
+_RIGS = count()
 
 
 def definition(**fields):
@@ -71,8 +73,10 @@ def milliseconds(moment):
 class Rig:
     """Times are in milliseconds. `now` is the wall clock, which only the test moves."""
 
-    def __init__(self, partitions=None, now=T0):
+    def __init__(self, partitions=None, now=T0, topic_id=None):
         self.now = now
+        # Rigs that are given the same id must be sent the same records.
+        self.topic_id = topic_id or f"topics{next(_RIGS)}"
         self.partitions = partitions or {"events": 1}
         self.log, self.stored, self.declared = [], {}, {}
         self.audit, self.rejected, self.published = [], [], defaultdict(list)
@@ -134,13 +138,15 @@ class Rig:
     def export(self, key):
         self.checkpoint()
         parts = Checkpointer(self.stored).shard.export(key)
-        return b"".join(export_blocks(Export(key, self.declared[key], parts)))
+        sources = [SourceTopic(topic, self.topic_id, []) for topic in self.partitions]
+        return b"".join(export_blocks(Export(key, self.declared[key], parts, sources=sources)))
 
     def import_(self, data, *, finish=True, awaits_backfill=False):
         export, born = load_export(data, "the export"), len(self.log)
         if existing := self.declared.get(export.experiment):
             born = existing.born
         whole = Import(len(self.log) - 1, born, export.parts, awaits_backfill)
+        whole.same_topics = [topic.name for topic in export.sources if topic.id == self.topic_id]
         rows, action = split_import(export.experiment, whole, f"import{len(self.log)}")
         for record in rows:
             self.append(record)
@@ -156,7 +162,7 @@ class Rig:
     def advance(self, time):
         """Bring the wall clock and every partition to `time`."""
         self.now = max(self.now, time)
-        sources = [(topic, n) for topic, count in self.partitions.items() for n in range(count)]
+        sources = [(topic, n) for topic, size in self.partitions.items() for n in range(size)]
         self.deliver(dict.fromkeys(sources, ()), dict.fromkeys(sources, time))
 
     def deliver(self, messages, progress, again=0):
@@ -181,14 +187,19 @@ class Rig:
         [chunk.loads] = with_links_merged([chunk.loads])
         self.append(chunk)
 
-    def backfill(self, key, run, records=None):
-        """Read the first partition again for one experiment, or only its first `records`."""
-        topic, router = next(iter(self.partitions)), Router(shards=1)
+    def forget_records(self):
+        """Empty the event topics, as if they were created anew."""
+        self._records.clear()
+
+    def backfill(self, key, run, records=None, start=0, source=None):
+        """Read a partition again for one experiment: by default the first, and all of it."""
+        (topic, partition), router = source or (next(iter(self.partitions)), 0), Router(shards=1)
         router.declare(key, self.declared[key])
-        values = self._records[topic, 0][:records]
-        for start in range(0, len(values), 500):
-            events = _decoded(values[start : start + 500], router).placed(partial(np.add, start))
-            self.append(Backfill(key, run, list(router.route(topic, events).loads.values())))
+        values, first = self._records[topic, partition][start:][:records], partition << OFFSET_BITS | start
+        for at in range(0, len(values), 500):
+            events = _decoded(values[at : at + 500], router).placed(partial(np.add, first + at))
+            read = {topic: [first, first + min(at + 500, len(values))]}
+            self.append(Backfill(key, run, list(router.route(topic, events).loads.values()), read))
 
     def allocation(self, key):
         self.checkpoint()

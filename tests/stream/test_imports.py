@@ -1,14 +1,19 @@
-"""What else happens in a deployment while an import is on its way."""
+"""What else happens in a deployment while an import is on its way, and the totals after it."""
 
 import asyncio
+import json
+import time
 
 import pytest
+from confluent_kafka import Producer
 
 from orts_worker.stream.deployment.control import open_control
 from orts_worker.stream.deployment.transfer import import_experiment
 from orts_worker.stream.settings import Settings
 from tests.engine.rig import Rig, load_export, visitors
-from tests.plain import T0
+from tests.plain import HOUR, T0, conversion, exposure
+from tests.servers import wait_for
+from tests.stream.deployment import Deployment
 
 pytestmark = pytest.mark.real_servers
 
@@ -53,3 +58,48 @@ def test_an_import_awaits_a_backfill_if_a_worker_starts_while_it_is_sent(deploym
 
     assert asyncio.run(import_()).awaits_backfill
     assert deployment.status("shop")["awaits_backfill"]
+
+
+def test_the_totals_after_an_import_are_those_of_the_undisturbed_run(deployment, servers, tmp_path):
+    def totals(either):
+        # An export counts all that the shard has read, and publishes it.
+        either.run("export", "shop", text=False)
+        return either.status("shop")["events"]
+
+    shop = {"arms": ["A", "B"], "goal": "buy", "window": "1h", "lateness": "3h"}
+    now, backup = (int(time.time() * 1000) // HOUR - 2) * HOUR, tmp_path / "shop.orts"
+    hour_ago, long_ago = now - HOUR, now - 10 * HOUR
+    deployment.event_topics(events=2, orders=1)
+    deployment.apply({"shop": shop})
+    deployment.send(
+        [exposure("shop", "A", "regular", long_ago), *visitors("shop", now, A=(30, 3), B=(20, 4))]
+    )
+    deployment.advance(now + HOUR)
+    deployment.start_worker()
+    wait_for(lambda: deployment.batches("shop"), 60)
+    backup.write_bytes(deployment.run("export", "shop", text=False).stdout)
+
+    # All are dated before the export, in Kafka too, and the last two are past `lateness`.
+    since = [exposure("shop", "A", "slow", hour_ago)] * 2 + [conversion("buy", "slow", hour_ago)]
+    producer = Producer({"bootstrap.servers": servers.kafka})
+    for event in *since, exposure("shop", "B", "lost", long_ago), conversion("buy", "regular", long_ago):
+        producer.produce(deployment.topic("orders"), json.dumps(event), timestamp=event["time"])
+    assert producer.flush(60) == 0
+    wait_for(lambda: (found := totals(deployment))["exposures"] == 54 and found["conversions"] == 9, 60)
+    expected = totals(deployment)
+    assert [expected[name] for name in ("repeated_exposures", "late_exposures", "late_conversions")] == [
+        1,
+        1,
+        1,
+    ]
+
+    deployment.run("import", backup, "--yes")
+    assert totals(deployment) == expected
+    (tmp_path / "new").mkdir()
+    topics = deployment.environment["ORTS_EVENT_TOPICS"]
+    with Deployment(servers, tmp_path / "new", event_topics=topics) as new:
+        new.apply({"other": shop})
+        new.start_worker()
+        for _ in range(2):
+            new.run("import", backup, "--yes")
+            assert totals(new) == expected

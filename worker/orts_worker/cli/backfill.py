@@ -1,5 +1,6 @@
 """The command that counts events which the workers read too early, or in the wrong way."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -14,6 +15,7 @@ from orts_worker.stream import wall
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
+    from orts_worker.engine.exports import SourceTopic
     from orts_worker.stream.deployment.control import Control
 
 
@@ -35,7 +37,9 @@ def backfill(
     in_deployment(settings, lambda control: run_backfill(control, key, start), author=author(by, reason))
 
 
-async def run_backfill(control: "Control", key: str, since: int) -> None:
+async def run_backfill(
+    control: "Control", key: str, since: int, exported: Sequence["SourceTopic"] = ()
+) -> None:
     """Backfill with a progress bar, and say what came of it."""
     from orts_worker.stream.ingest.backfill import backfill
     from orts_worker.views.findings import backfill_command
@@ -45,7 +49,11 @@ async def run_backfill(control: "Control", key: str, since: int) -> None:
         task = bar.add_task("Reading the event topics", total=None)
         try:
             summary = await backfill(
-                control, key, since, lambda done, total: bar.update(task, completed=done, total=total)
+                control,
+                key,
+                since,
+                lambda done, total: bar.update(task, completed=done, total=total),
+                exported,
             )
         except Failure as failure:
             if isinstance(failure, InvalidInput) or not control.change_sent:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from orts_worker.counting.attribution import People, could_matter, is_remembered
+from orts_worker.counting.attribution import People, conversion_keys, could_matter, is_remembered
 from orts_worker.counting.batch_tallies import Cell
 from orts_worker.counting.cells import Cells
 from orts_worker.counting.counters import Counter, Counters
@@ -17,6 +17,7 @@ from orts_worker.counting.table import (
     fingerprint,
     first_of_each,
     grouping_order,
+    is_among,
     matching,
     narrowest,
     shared_places,
@@ -29,11 +30,7 @@ _NOBODYS = (-1, 0, 0, 0)
 
 
 def exposure_rows(
-    events: Events,
-    enrolments: Mapping[str, Enrolment],
-    terms: CountingRules,
-    counters: Counters,
-    backfill: bool,
+    events: Events, enrolments: Mapping[str, Enrolment], terms: CountingRules, counters: Counters
 ) -> Table:
     """The exposures that enrol and are not late. All are noted in the counters."""
     if not len(rows := events.exposures):
@@ -44,15 +41,11 @@ def exposure_rows(
     owners, arms, starts, ends = np.array(admitted, np.int64).T
     if (owners < 0).any():
         rows = rows.compress(owners.take(rows["label"]) >= 0)
-    if backfill:
-        # Those of final batches are not late, for most likely they were counted in time.
-        rows = rows.compress(rows["time"] >= terms.final.take(owners.take(rows["label"])))
     label, time = rows["label"].astype(np.intp), rows["time"].copy()
     owner = narrowest(np.maximum(owners, 0)).take(label)
     unenrolled = (time < starts.take(label)) | (time >= ends.take(label))
     late = time < terms.final.take(owner)
-    inherited = time <= terms.inherited_until.take(owner)
-    counters.receive(owner, time, late & ~unenrolled, unenrolled, inherited, backfill)
+    counters.receive(owner, time, late & ~unenrolled, unenrolled)
     table = _identified(rows).replace(time=time)
     table = table.with_sparse(owner=owner, arm=narrowest(arms).take(label))
     exposed = (enrolments[key] for key in {key for key, _ in events.exposure_labels} if key in enrolments)
@@ -85,17 +78,31 @@ def unseen(conversions: Table, held: Table) -> Table:
         return conversions
     held = held.where(held["time"] >= conversions["time"].min())
     rows = Table.concatenate([held, conversions])
-    value = rows["value"].astype(np.float64).view(np.uint64)
-    key = fingerprint(*(rows[name] for name in ("unit", "id", "time", "owner", "target")), value)
+    key = conversion_keys(rows) ^ rows["target"]
     order = key.argsort(kind="stable")
     first = np.zeros(len(rows), np.bool_)
     first[order] = first_of_each(key.take(order))
     return conversions.where(first[len(held) :])
 
 
-def count_conversions(conversions: Table, terms: CountingRules, counters: Counters) -> None:
-    """Add new conversions to the total of each experiment whose goal they are."""
-    conversions = conversions.where(conversions["generation"] > 0)
+def copies_of(conversions: Table, held: Table) -> Table:
+    """The held rows that are some experiment's own copies of new shared conversions."""
+    if not held["copy"].any():
+        return NO_ROWS
+    shared = conversions.where((conversions["generation"] > 0) & (conversions["target"] == 0))
+    copies = held.where(held["copy"])
+    return copies.where(is_among(conversion_keys(copies), np.sort(conversion_keys(shared))))
+
+
+def count_conversions(conversions: Table, copies: Table, terms: CountingRules, counters: Counters) -> None:
+    """Add new conversions to the total of each experiment whose goal they are, unless it has `copies`."""
+    totals = _by_experiment(conversions.where(conversions["generation"] > 0), terms)
+    if copies:
+        totals -= _by_experiment(copies, terms)
+    counters.table[:, Counter.CONVERSIONS] += totals * (terms.shares_from < NEVER)
+
+
+def _by_experiment(conversions: Table, terms: CountingRules) -> Column:
     named = conversions["target"] != 0
     by_goal = np.bincount(conversions["owner"][~named], minlength=terms.goal.max(initial=0) + 1)
     totals: Column = by_goal.take(terms.goal) * terms.live
@@ -103,15 +110,10 @@ def count_conversions(conversions: Table, terms: CountingRules, counters: Counte
         order = terms.target.argsort()
         row, found = matching(conversions["target"][named], terms.target.take(order))
         owner = order.take(found)
-        totals += np.bincount(
-            owner[terms.goal[owner] == conversions["owner"][named][row]], minlength=len(totals)
-        )
-    for number in (terms.inherited_until >= conversions["time"].min(initial=NEVER)).nonzero()[0]:
-        own = (conversions["owner"] == terms.goal[number]) & (
-            ~named | (conversions["target"] == terms.target[number])
-        )
-        totals[number] = np.count_nonzero(own & (conversions["time"] > terms.inherited_until[number]))
-    counters.table[:, Counter.CONVERSIONS] += totals
+        own = terms.goal[owner] == conversions["owner"][named][row]
+        own &= terms.generation[owner] <= conversions["generation"][named][row]
+        totals += np.bincount(owner[own], minlength=len(totals))
+    return totals
 
 
 def _cell_numbers(rows: Table, cells: Sequence[Cell], segmented: Mapping[int, Cells]) -> Column:

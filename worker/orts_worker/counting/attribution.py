@@ -92,11 +92,20 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     final = enrolled["start"].take(row) < terms.final.take(owner)
     fate = np.where(inside, final, np.where(delay < 0, Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW))
     own = (terms.measures["metric"].take(measure) == GOAL_NUMBER) & (terms.measures["sign"].take(measure) > 0)
-    own &= conversions["generation"].take(conversion) >= terms.generation.take(owner)
-    own &= conversions["time"].take(conversion) > terms.inherited_until.take(owner)
+    own &= _has_a_fate(conversions, conversion, owner, terms)
+    if conversions["copy"].any():
+        # An experiment's copy and the shared row are one conversion.
+        _, first, same = np.unique(conversion_keys(conversions), return_index=True, return_inverse=True)
+        conversion = first.take(same).take(conversion)
     return Contribution(
         counted, rewards, _best_fates(conversions["unit"], conversion[own], owner[own], fate[own], terms)
     )
+
+
+def conversion_keys(rows: Table) -> Column:
+    """A hash that the exact copies of a conversion share, whichever experiment each is meant for."""
+    value = rows["value"].astype(np.float64).view(np.uint64)
+    return fingerprint(*(rows[name] for name in ("unit", "id", "time", "owner")), value)
 
 
 def first_exposures(exposures: Table, remembered: Table, terms: CountingRules) -> Table:
@@ -237,6 +246,23 @@ def _rewards(counted: Table, row: Index, conversions: Table, measure: Index, ter
         values = np.clip(sums, 0, measures["cap"].take(measure.take(first)))
     metric = keys & ((1 << _METRIC_BITS) - 1)
     return counted.take(keys >> _METRIC_BITS).replace(metric=metric, value=values).where(converted)
+
+
+def _has_a_fate(conversions: Table, conversion: Index, owner: Column, terms: CountingRules) -> Mask:
+    """Whether each conversion is in its experiment's totals, and may still move from one to another.
+
+    One that is too old for any batch gets its fate on `arriving` and keeps it. Otherwise the totals would
+    depend on when its row expires, and an export would have to hold such rows.
+    """
+    generation, since = conversions["generation"].take(conversion), terms.shares_from.take(owner)
+    if "copy" in conversions:
+        since = np.where(conversions["copy"].take(conversion), terms.generation.take(owner), since)
+    unsettled = conversions["time"].take(conversion) >= terms.horizon.take(owner)
+    if not unsettled.all():
+        unsettled |= conversions["arriving"].take(conversion) != 0
+        unsettled |= generation >= terms.importing_from.take(owner)
+    has_one: Mask = unsettled & (generation >= since)
+    return has_one
 
 
 def _best_fates(units: Column, conversion: Index, owner: Column, fate: Column, terms: CountingRules) -> Table:

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from orts_worker.counting.batch_tallies import BatchTallies
 from orts_worker.counting.counters import Counter
+from orts_worker.counting.coverage import Coverage
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.schedule import GOAL_NUMBER, NEVER
-from orts_worker.counting.table import NO_ROWS, distinct
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import ArmCounts
 from orts_worker.messages.times import MILLISECOND
@@ -178,7 +178,7 @@ class ExperimentBatches:
             cells=replace(old.cells, known=[]),
             amended={},
             late_changes=0,
-            inherited_until=-1,
+            coverage=Coverage(),
         )
         new.add_arms(arms)
         self._join.enrol(self._key, new)
@@ -196,19 +196,6 @@ class ExperimentBatches:
         }
         schedule.reopenable = {}
         self._join.time_passed(enrolment)
-
-    def adopt_conversions(self) -> None:
-        """Take into the counters those that the shard held before the experiment's start or its import."""
-        join, enrolment = self._join, self.enrolment
-        target, units = join.terms.target[enrolment.number], [NO_ROWS["unit"]]
-        for rows in join.units.conversions.scan(
-            join.goals[enrolment.goals()[0]], enrolment.inherited_until + 1
-        ):
-            older = (rows["generation"] > 0) & (rows["generation"] < enrolment.generation)
-            units.append(rows["unit"][older & ((rows["target"] == 0) | (rows["target"] == target))])
-        join.counters[Counter.CONVERSIONS][enrolment.number] += sum(map(len, units))
-        with join.recounting(enrolment, distinct(np.concatenate(units))):
-            enrolment.generation = 1
 
     def extend_metrics(self, since: int) -> None:
         """Count the metrics that were added later from the first whole batch after `since` on."""

@@ -1,13 +1,12 @@
 """What became of each experiment's events, as running totals."""
 
 from enum import IntEnum, auto
-from operator import add
 
 import numpy as np
 
 from orts_worker.counting.attribution import Contribution, Fate
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import Column, Mask, Table
+from orts_worker.counting.table import Column, Mask
 from orts_worker.counting.terms import CountingRules
 from orts_worker.messages.outputs import EventCounts
 
@@ -25,10 +24,6 @@ class Counter(IntEnum):
     EXPOSURES_KNOWN = auto()
     LATE_KNOWN = auto()
     UNENROLLED_KNOWN = auto()
-    # For each of the same three, how many came with an import. These are not in the others.
-    EXPOSURES_INHERITED = auto()
-    LATE_INHERITED = auto()
-    UNENROLLED_INHERITED = auto()
     # Of the exposures that enrol, and of those that are late or do not.
     EARLIEST_EXPOSURE = auto()
     LATEST_EXPOSURE = auto()
@@ -38,9 +33,8 @@ class Counter(IntEnum):
 
 
 _COLUMNS = len(Fate) + len(Counter)
-_RECEIVED = slice(Counter.EXPOSURES, Counter.UNENROLLED + 1)
-_KNOWN = slice(Counter.EXPOSURES_KNOWN, Counter.UNENROLLED_KNOWN + 1)
-_INHERITED = slice(Counter.EXPOSURES_INHERITED, Counter.UNENROLLED_INHERITED + 1)
+RECEIVED = slice(Counter.EXPOSURES, Counter.UNENROLLED + 1)
+KNOWN = slice(Counter.EXPOSURES_KNOWN, Counter.UNENROLLED_KNOWN + 1)
 
 
 class Counters:
@@ -65,27 +59,12 @@ class Counters:
         self.table[number, [Counter.EARLIEST_EXPOSURE, Counter.LATEST_EXPOSURE]] = NEVER, -1
 
     def begin_backfill(self, number: int) -> None:
-        self.table[number, _KNOWN] = self.table[number, _RECEIVED]
+        self.table[number, KNOWN] = self.table[number, RECEIVED]
 
-    def inherit(self, number: int, exported: list[int]) -> None:
-        row = self.table[number]
-        row[:] = exported
-        row[_INHERITED] += row[_RECEIVED]
-        row[_RECEIVED] = row[_KNOWN] = 0
-
-    def receive(
-        self, owner: Column, time: Column, late: Mask, unenrolled: Mask, inherited: Mask, backfill: bool
-    ) -> None:
-        """Count exposures as they come, but for those that an import or a backfill may have brought again."""
-        new = ~inherited
-        received = np.column_stack(
-            [self._by_owner(owner[own]) for own in (new, late & new, unenrolled & new)]
-        )
-        if backfill:
-            again = np.minimum(received, self.table[:, _KNOWN])
-            self.table[:, _KNOWN] -= again
-            received -= again
-        self.table[:, _RECEIVED] += received
+    def receive(self, owner: Column, time: Column, late: Mask, unenrolled: Mask) -> None:
+        """Count exposures as they come."""
+        kinds = owner, owner[late], owner[unenrolled]
+        self.table[:, RECEIVED] += np.column_stack([np.bincount(own, minlength=len(self)) for own in kinds])
         if (refused := late | unenrolled).any():
             np.maximum.at(self[Counter.LATEST_REFUSED], owner[refused], time[refused])
             owner, time = owner[~refused], time[~refused]
@@ -96,17 +75,6 @@ class Counters:
             # `at` is slow on a column whose items are not adjacent.
             extreme.at(column := self[counter].copy(), owner, time)
             self.table[:, counter] = column
-
-    def include_new(self, kept: Table, received: Column, terms: CountingRules) -> None:
-        """Count the exposures that `receive` passed over, though the shard had nothing like them.
-
-        `received` is how many it did count for each experiment, of the lot from which these were kept.
-        """
-        owner = kept["owner"]
-        inherited = self._by_owner(owner[kept["time"] <= terms.inherited_until.take(owner)])
-        self.table[:, Counter.EXPOSURES_INHERITED] += inherited
-        missed = np.maximum(self._by_owner(owner) - inherited - received, 0)
-        self.table[:, [Counter.EXPOSURES, Counter.EXPOSURES_KNOWN]] += missed[:, None]
 
     def tally(self, contribution: Contribution, sign: int, terms: CountingRules) -> None:
         counted, _, fates = contribution
@@ -123,7 +91,7 @@ class Counters:
 
     def read(self, number: int) -> EventCounts:
         row = np.maximum(self.table[number], 0).tolist()
-        exposures, late, unenrolled = map(add, row[_RECEIVED], row[_INHERITED])
+        exposures, late, unenrolled = row[RECEIVED]
         return EventCounts(
             exposures=exposures,
             repeated_exposures=max(0, exposures - late - unenrolled - row[Counter.UNITS]),
@@ -136,6 +104,3 @@ class Counters:
             conversions_before_exposure=row[Fate.BEFORE_EXPOSURE],
             conversions_after_window=row[Fate.AFTER_WINDOW],
         )
-
-    def _by_owner(self, owner: Column) -> Column:
-        return np.bincount(owner, minlength=len(self))

@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from functools import cached_property
 
+import numpy as np
 from msgspec import Struct, field
 
 from orts_worker.counting.cells import Cells
+from orts_worker.counting.coverage import Coverage
 from orts_worker.counting.schedule import GOAL_NUMBER, NEVER, Schedule
+from orts_worker.counting.table import Mask, Table
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.goals import GOAL
 from orts_worker.messages.times import parse_duration
@@ -32,10 +35,13 @@ class Enrolment(Struct, dict=True):
 
     # The `owner` of the experiment's rows.
     number: int = 0
-    # Its place among the shard's declarations. Conversions that came before it are not in its counters.
+    # Its totals hold its own copies of conversions from the first generation on, and shared ones from
+    # the second. They differ after an import, which takes only copies until it has caught up.
     generation: int = 0
-    # After an import, the export's counters stand for the events up to this time, which may be read again.
-    inherited_until: int = -1
+    shares_from: int = 0
+    # While an import's rows are being counted, the generation of the conversions that come meanwhile.
+    importing_from: int = NEVER
+    coverage: Coverage = field(default_factory=Coverage)
     schedule: Schedule = field(default_factory=Schedule)
     remember: int = 0
     # Exposures enrol from the first time up to the second.
@@ -76,6 +82,12 @@ class Enrolment(Struct, dict=True):
         """The labels of all the conversions that it needs."""
         named = (goal for _, measure in self.metrics.values() for goal in (measure.goal, measure.subtract))
         return list(dict.fromkeys(filter(None, named)))
+
+    def counts(self, conversions: Table) -> Mask:
+        """Which of these, all of its goal and meant for it, are in its totals."""
+        since = np.where(conversions["copy"], self.generation, self.shares_from)
+        counted: Mask = conversions["generation"] >= since
+        return counted
 
     def add_arms(self, arms: Iterable[str]) -> None:
         for arm in arms:

@@ -8,14 +8,22 @@ import numpy as np
 from msgspec import Struct
 
 from orts_worker.counting import runs
-from orts_worker.counting.arrivals import conversion_rows, count_conversions, exposure_rows, unseen, useful
+from orts_worker.counting.arrivals import (
+    conversion_rows,
+    copies_of,
+    count_conversions,
+    exposure_rows,
+    unseen,
+    useful,
+)
 from orts_worker.counting.attribution import Contribution, People, attribute, lumped
 from orts_worker.counting.counters import Counter, Counters
+from orts_worker.counting.coverage import Ranges
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.identity import as_links
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among, places_in_union
+from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among, narrowest, places_in_union
 from orts_worker.counting.tallies import Tallies, as_changes, metrics_in, net
 from orts_worker.counting.terms import CountingRules
 from orts_worker.counting.units import Units, as_people, last_used, touched
@@ -29,6 +37,7 @@ class _State(Struct):
     # The `owner` of each goal's conversions. No number is used twice.
     goals: dict[str, int] = {}
     goals_declared: int = 0
+    # Stamped on new conversions, and raised whenever an experiment begins to count them.
     generation: int = 0
     # The numbers of removed experiments: those whose rows are still being dropped, and those that are free.
     draining: list[int] = []
@@ -54,6 +63,8 @@ class Join:
         self._keys = {enrolment.number: key for key, enrolment in enrolments.items()}
         self._terms: CountingRules | None = None
         self._noticed: set[int] = set()
+        # The imported experiments to which ingest may yet bring records that their export had.
+        self.catching_up = {key for key, each in enrolments.items() if each.coverage.inherited is not None}
 
     @property
     def goals(self) -> dict[str, int]:
@@ -78,11 +89,21 @@ class Join:
         state = self._state
         state.generation += 1
         enrolment.number = state.free.pop() if state.free else len(self.counters)
-        enrolment.generation = state.generation
+        enrolment.generation = enrolment.shares_from = state.generation
+        enrolment.importing_from = NEVER
         self.counters.start(enrolment.number)
         self._drain(key)
         self.enrolments[key], self._keys[enrolment.number] = enrolment, key
         self.terms_changed(enrolment)
+
+    def end_catch_up(self, key: str, read: Ranges) -> None:
+        """Count for an imported experiment as for any other, now that the shard has read these records."""
+        enrolment = self.enrolments[key]
+        enrolment.coverage.end_catch_up(read)
+        self.catching_up.remove(key)
+        if enrolment.shares_from == NEVER:
+            enrolment.shares_from = self._state.generation = self._state.generation + 1
+            self.terms_changed(enrolment)
 
     def remove(self, key: str) -> None:
         self._drain(key)
@@ -115,34 +136,46 @@ class Join:
         self.tallies.uncache(enrolment.number, before=min(schedule.closed.values()))
         self.tallies.forget(enrolment.number, before=schedule.horizon)
         enrolment.forget_retired()
+        enrolment.coverage.expire(schedule.horizon)
         # Old eras still say at which times remembered units are forgotten.
         if schedule.forget_before(schedule.horizon - 2 * enrolment.remember):
             self._terms = None
         elif self._terms:
             self._terms.follow(enrolment)
 
-    def add(self, events: Events, *, backfill: bool = False) -> None:
-        """Count events. Those of a backfill may have been counted before."""
+    def add(self, events: Events, *, shared: bool = True) -> None:
+        """Count events. Conversions that are not `shared` count for the arms, but in nobody's totals."""
         if not self.enrolments:
             return
         before = self.counters.table.copy()
-        exposures = exposure_rows(events, self.enrolments, self.terms, self.counters, backfill)
-        conversions = conversion_rows(events, self.goals, self._state.generation)
-        kept = self.absorb(
-            exposures, self._timely(conversions) if backfill else conversions, as_links(events.links)
-        )
-        received = self.counters[Counter.EXPOSURES] - before[:, Counter.EXPOSURES]
-        if backfill or received.sum() < len(events.exposures):
-            self.counters.include_new(kept, received, self.terms)
+        exposures = exposure_rows(events, self.enrolments, self.terms, self.counters)
+        conversions = conversion_rows(events, self.goals, self._state.generation if shared else 0)
+        self.absorb(exposures, conversions if shared else self._timely(conversions), as_links(events.links))
         self._noticed.update((before != self.counters.table).any(axis=1).nonzero()[0].tolist())
+
+    def adopt(self, enrolment: Enrolment, conversions: Table) -> None:
+        """Put conversions of an experiment's goal in its totals alone, as copies, unless they are there.
+
+        A copy keeps the conversion's id, so the two give an arm one reward.
+        """
+        rows, target = self.units.keyed(conversions), self.terms.target[enrolment.number]
+        held = self.units.conversions.lookup(distinct(rows["unit"]))
+        held = held.where(enrolment.counts(held) & ((held["target"] == 0) | (held["target"] == target)))
+        held = held.where(held["time"] >= enrolment.schedule.horizon)
+        if rows := unseen(rows.without("target"), held.without("target")):
+            self.counters[Counter.CONVERSIONS][enrolment.number] += len(rows)
+            self._noticed.add(enrolment.number)
+            marks = {"target": target, "generation": narrowest([self._state.generation]), "copy": True}
+            copies = rows.replace(**{name: np.repeat(mark, len(rows)) for name, mark in marks.items()})
+            self.absorb(NO_ROWS, copies, NO_ROWS)
 
     def take_noticed(self) -> list[str]:
         """The experiments whose counts or counters have changed since the last call."""
         noticed, self._noticed = self._noticed, set()
         return sorted(self._keys[number] for number in noticed if number in self._keys)
 
-    def absorb(self, exposures: Table, conversions: Table, links: Table) -> Table:
-        """Keep new rows, and change the tallies by what they change. Return the exposures that were kept."""
+    def absorb(self, exposures: Table, conversions: Table, links: Table) -> None:
+        """Keep new rows, and change the tallies by what they change."""
         give_way()
         units, terms = self.units, self.terms
         while True:
@@ -159,16 +192,21 @@ class Join:
                 break
             self.distrust(suspects)
         exposures = useful(exposures, held, terms, self.counters)
-        conversions = unseen(conversions, held.conversions)
+        copies = NO_ROWS
+        if "copy" not in conversions:
+            conversions = unseen(conversions, held.conversions)
+            copies = copies_of(conversions, held.conversions)
+            count_conversions(conversions, copies, terms, self.counters)
         if not (exposures or conversions or news):
-            return exposures
+            return
         old = touched(held, graph, People(exposures, NO_ROWS, conversions), places[2], terms)
+        old = old._replace(conversions=Table.concatenate([old.conversions, copies]))
+        arriving = conversions.replace(arriving=np.ones(len(conversions), np.bool_))
         new = People(
             Table.concatenate([old.exposures, exposures]),
             old.remembered,
-            Table.concatenate([old.conversions, conversions]),
+            Table.concatenate([old.conversions, arriving]),
         )
-        count_conversions(conversions, terms, self.counters)
         before, after = (
             attribute(as_people(*each), terms) for each in ((old, graph.before), (new, graph.after))
         )
@@ -178,7 +216,6 @@ class Join:
         if graph.links:
             units.identity.add(news, graph, last_used(graph, held, People(exposures, NO_ROWS, conversions)))
         self._state.crowded = True
-        return exposures
 
     def distrust(self, ids: Column) -> None:
         """Stop following the links of these sorted ids, and part the people that they had joined."""
@@ -259,6 +296,7 @@ class Join:
     def _drain(self, key: str) -> None:
         if enrolment := self.enrolments.pop(key, None):
             del self._keys[enrolment.number]
+            self.catching_up.discard(key)
             self._state.draining.append(enrolment.number)
             self._terms, self._state.ageing = None, True
             self.tallies.uncache(enrolment.number)
@@ -270,6 +308,9 @@ class Join:
         return as_changes(contribution, sign)
 
     def _timely(self, conversions: Table) -> Table:
+        """Those that can change a batch. An import keeps all, since their exposures may be yet to come."""
+        if self.catching_up and self.terms.importing_from.min() < NEVER:
+            return conversions
         floors = self.terms.goal_floors(self._state.goals_declared)
         return conversions.where(conversions["time"] >= floors.take(conversions["owner"]))
 

@@ -35,7 +35,7 @@ class CountingRules:
     def __init__(self, enrolments: Mapping[str, Enrolment], goals: Mapping[str, int], size: int) -> None:
         self.live = np.zeros(size, np.bool_)
         self.remember, self.generation = np.zeros(size, np.int64), np.zeros(size, np.int64)
-        self.inherited_until = np.full(size, -1)
+        self.shares_from, self.importing_from = np.full(size, NEVER), np.full(size, NEVER)
         # Up to where the goal's batches are final, every metric's are final, and some metric's have closed.
         self.final, self.horizon, self.latest_closed = (np.full(size, NEVER) for _ in range(3))
         self.longest_batch = np.zeros(size, np.int64)
@@ -64,7 +64,8 @@ class CountingRules:
                 self.live[number], self.goal[number] = True, parts[0][0]
                 self.remember[number] = enrolment.remember
                 self.generation[number] = enrolment.generation
-                self.inherited_until[number] = enrolment.inherited_until
+                self.shares_from[number] = enrolment.shares_from
+                self.importing_from[number] = enrolment.importing_from
                 self.longest_batch[number] = max(era.batch for era in enrolment.schedule.eras)
                 self.follow(enrolment)
         self._era_keys, self._era_starts, self._batch = np.array(eras, np.int64).reshape(-1, 3).T.copy()

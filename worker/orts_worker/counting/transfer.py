@@ -1,6 +1,6 @@
 """Moving one experiment's counting from one shard to another, as named parts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
-from orts_worker.counting.attribution import Fate
+from orts_worker.counting.attribution import conversion_keys
 from orts_worker.counting.counters import Counter
+from orts_worker.counting.coverage import Ranges
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, under
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import NO_ROWS, Table, distinct, narrowest
+from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, narrowest
 from orts_worker.counting.tallies import for_owner, metrics_in, net
 from orts_worker.messages.events import hash_ids
 from orts_worker.messages.times import SECOND
@@ -32,28 +33,39 @@ class Moved(Struct):
     """What goes with the rows. Conversions come in a folder for each goal, numbered as in `goals`."""
 
     enrolment: Enrolment
-    # Without the units that the rows hold, which an import counts again.
+    # Without the units and the conversions that the rows hold, which an import counts again.
     counters: list[int]
+    # The time of its latest event, which stands in for offsets in other topics.
+    latest: int
     distrusted: list[int] = []
 
 
-def export_counting(join: Join, key: str, now: int = NEVER) -> Parts:
-    """An experiment's rows, with the shared conversions and links that it may still need."""
+def export_counting(join: Join, key: str, read: Ranges, now: int = NEVER) -> Parts:
+    """An experiment's rows, with the shared conversions and links that it may still need.
+
+    The shard has `read` these records.
+    """
     enrolment, units = join.enrolments[key], join.units
-    number, target = enrolment.number, hash_ids([key])
+    number = enrolment.number
     latest = join.counters.table[number, [Counter.LATEST_EXPOSURE, Counter.LATEST_REFUSED]].tolist()
     parts: Parts = {"tallies": join.tallies.export(number)}
     parts |= under("exposures", _numbered(units.exposures.scan(number)))
     parts |= under("remembered", _numbered(units.remembered.scan(number)))
     parts |= under("links", _numbered(units.identity.export()))
     for place, goal in enumerate(enrolment.goals()):
-        conversions = units.conversions.scan(join.goals[goal], since=enrolment.schedule.horizon)
-        own = [rows.where((rows["target"] == 0) | (rows["target"] == target)) for rows in conversions]
+        own = [
+            rows.with_sparse(counted=enrolment.counts(rows) & (place == 0)).without("generation", "copy")
+            for rows in _conversions(join, enrolment, goal)
+        ]
         latest += [int(rows["time"].max()) for rows in own if rows]
         parts |= under(f"conversions/{place}", _numbered(own))
-    # One event from a fast clock must not keep the next hour's out of the counters.
-    enrolled = replace(enrolment, inherited_until=max(enrolment.inherited_until, min(max(latest), now)))
-    moved = Moved(enrolled, _counters_without_rows(join, enrolment), units.identity.distrusted.tolist())
+    moved = Moved(
+        replace(enrolment, coverage=enrolment.coverage.exported(read)),
+        _counters_without_rows(join, enrolment),
+        # One event from a fast clock must not keep the next hour's out of the counters.
+        min(max(latest), now),
+        units.identity.distrusted.tolist(),
+    )
     return under(_FOLDER, {"state": msgspec.msgpack.encode(moved)} | parts)
 
 
@@ -62,13 +74,25 @@ def holds_rows(name: str) -> bool:
     return name.startswith(f"{_FOLDER}/") and name != f"{_FOLDER}/state"
 
 
-def begin_import(join: Join, key: str, state: bytes) -> None:
-    """Enrol an exported experiment, with none of its rows yet, in place of any with the key."""
-    moved = msgspec.msgpack.decode(state, type=Moved)
-    join.enrol(key, enrolment := moved.enrolment)
+def begin_import(join: Join, key: str, state: bytes, same_topics: Sequence[str], read: Ranges) -> None:
+    """Enrol an exported experiment, with none of its rows yet, in place of any with the key.
+
+    The export's offsets hold in `same_topics`, and this shard has `read` these records.
+    """
+    moved, replaced = msgspec.msgpack.decode(state, type=Moved), join.enrolments.get(key)
+    enrolment, exported_as = moved.enrolment, moved.enrolment.generation
+    enrolment.coverage.resume(same_topics, read, moved.latest)
+    join.enrol(key, enrolment)
+    join.catching_up.add(key)
+    enrolment.importing_from, enrolment.shares_from = enrolment.generation, NEVER
+    caught_up = same_topics and enrolment.coverage.is_caught_up(same_topics, read, NEVER)
+    if replaced and replaced.generation == exported_as and caught_up:
+        # Over itself it goes on with the conversions that it had, and needs no copies of them.
+        enrolment.generation, enrolment.shares_from = replaced.generation, replaced.shares_from
     if moved.distrusted:
         join.distrust(np.setdiff1d(np.array(moved.distrusted, np.uint64), join.units.identity.distrusted))
-    join.counters.inherit(enrolment.number, moved.counters)
+    join.counters.table[enrolment.number] = moved.counters
+    join.counters[Counter.CONVERSIONS][enrolment.number] += _counted_conversions(join, enrolment)[0]
 
 
 def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
@@ -101,6 +125,9 @@ def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
                 changes = net([join.tallies.export(enrolment.number), for_owner(rows, enrolment.number, -1)])
         room -= compact(join) / _QUICKER
     enrolment.amended = amended
+    if not waiting:
+        enrolment.importing_from = NEVER
+        join.terms_changed(enrolment)
     for _, metric, start in metrics_in(changes):
         enrolment.note_change(metric, start)
 
@@ -116,11 +143,28 @@ def owned_by(owner: int, rows: Table) -> Table:
 
 
 def _counters_without_rows(join: Join, enrolment: Enrolment) -> list[int]:
-    whole = join.counters.table.copy()
-    join.contributions(join.exposed(enrolment), -1, enrolment)
-    less, join.counters.table = join.counters.table[enrolment.number], whole
-    # Imported conversions have no generation, so their fates are not counted again.
-    return [*whole[enrolment.number, : len(Fate)].tolist(), *less[len(Fate) :].tolist()]
+    whole, (conversions, buyers) = join.counters.table.copy(), _counted_conversions(join, enrolment)
+    join.contributions(distinct(np.concatenate([join.exposed(enrolment), buyers])), -1, enrolment)
+    less, join.counters.table = join.counters.table[enrolment.number].tolist(), whole
+    less[Counter.CONVERSIONS] -= conversions
+    return list(less)
+
+
+def _conversions(join: Join, enrolment: Enrolment, goal: str) -> Iterator[Table]:
+    """Those of a goal that can still change the experiment's batches."""
+    target = join.terms.target[enrolment.number]
+    for rows in join.units.conversions.scan(join.goals[goal], since=enrolment.schedule.horizon):
+        yield rows.where((rows["target"] == 0) | (rows["target"] == target))
+
+
+def _counted_conversions(join: Join, enrolment: Enrolment) -> tuple[int, Column]:
+    """How many such conversions are in the experiment's totals, and their units."""
+    keys, units = [NO_ROWS["unit"]], [NO_ROWS["unit"]]
+    for held in _conversions(join, enrolment, enrolment.goals()[0]):
+        rows = held.where(enrolment.counts(held))
+        keys.append(conversion_keys(rows))
+        units.append(rows["unit"])
+    return len(distinct(np.concatenate(keys))), np.concatenate(units)
 
 
 def _numbered(tables: Iterable[Table]) -> Parts:
@@ -134,14 +178,18 @@ def _drop_removed(join: Join) -> int:
 
 
 def _add_remembered(join: Join, enrolment: Enrolment, rows: Table) -> None:
-    """Exposures that have come since the import began may turn out to be repeats."""
-    since = join.units.exposures.lookup(join.units.identity.graph(distinct(rows["unit"])).ids)
-    with join.recounting(enrolment, distinct(since["unit"][since["owner"] == enrolment.number])):
+    """Exposures that have come since the import began may turn out to be repeats, and conversions late."""
+    ids = join.units.identity.graph(distinct(rows["unit"])).ids
+    since, bought = join.units.exposures.lookup(ids), join.units.conversions.lookup(ids)
+    units = [since["unit"][since["owner"] == enrolment.number], bought["unit"][enrolment.counts(bought)]]
+    with join.recounting(enrolment, distinct(np.concatenate(units))):
         join.units.remembered.add(owned_by(enrolment.number, rows))
 
 
 def _add_conversions(join: Join, key: str, goal: str, rows: Table) -> None:
-    rows = owned_by(join.goals[goal], rows.without("generation"))
+    counted, rows = rows["counted"] != 0, owned_by(join.goals[goal], rows.without("counted"))
+    join.adopt(join.enrolments[key], rows.where(counted))
+    rows = rows.where(~counted)
     rows = unseen(rows, join.units.conversions.lookup(distinct(rows["unit"])))
     # They are meant for this experiment alone, or others here would count a stranger's events.
     join.absorb(NO_ROWS, rows.replace(target=hash_ids([key]).repeat(len(rows))), NO_ROWS)

@@ -31,6 +31,7 @@ class Units:
         self.exposures = Runs(within("exposures", stored))
         self.remembered = Runs(within("remembered", stored))
         # With a `time`, an `owner`, a `value`, an `id`, a `generation`, and the `target` that it names.
+        # A `copy` is one that a backfill or an import has put in its target's totals alone.
         self.conversions = Runs(within("conversions", stored))
         self.identity = Identity(within("identity", stored))
 

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orts_worker.counting.coverage import Ranges, offset_range
 from orts_worker.counting.table import Column
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.times import MINUTE, SECOND
@@ -118,6 +119,15 @@ class Watermark(Struct):
         """The offset below which every record of the partition has been seen."""
         sources = self.topics[topic].sources if topic in self.topics else []
         return (sources[partition].position or 0) if partition < len(sources) else 0
+
+    def read(self) -> Ranges:
+        """All the records that have been seen."""
+        return {
+            name: [
+                row for n, each in enumerate(topic.sources) for row in offset_range(n, 0, each.position or 0)
+            ]
+            for name, topic in self.topics.items()
+        }
 
     def reposition(self, topic: str, offsets: Mapping[int, int]) -> None:
         """`offsets` names every partition, since a topic that was created anew may have fewer."""

@@ -213,7 +213,6 @@ class Experiment:
         state.held_until, state.awaits_backfill, self.undecided = None, False, True
         if not self.batches:
             return done
-        self.batches.adopt_conversions()
         self.batches.extend_metrics(max(since, backfill.whole_from))
         self.counts_changed(now)
         self.amend(now)

@@ -4,7 +4,7 @@ import gzip
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import BinaryIO, Generic, TypeVar
 
@@ -27,6 +27,14 @@ _FRAME = struct.Struct("<HI")
 _P = TypeVar("_P", bound=Part)
 
 
+class SourceTopic(Struct):
+    """An event topic, with Kafka's id of it and the offset up to which each partition had been read."""
+
+    name: str
+    id: str
+    offsets: list[int]
+
+
 @dataclass
 class Export(Generic[_P]):
     """One experiment, with all its events up to `time`. Those from then on may be missing."""
@@ -35,19 +43,23 @@ class Export(Generic[_P]):
     declaration: Declaration
     parts: Mapping[str, _P]
     time: int = 0
+    sources: list[SourceTopic] = field(default_factory=list)
 
 
 class _ExportHeader(Struct):
     experiment: str
     declaration: Declaration
     time: int = 0
+    sources: list[SourceTopic] = []
     # Only in format 1, where this is the whole file.
     parts: dict[str, bytes] = {}
 
 
 def export_blocks(export: Export[_P]) -> Iterator[bytes]:
     """The file's content, with one part encoded at a time."""
-    header = msgspec.msgpack.encode(_ExportHeader(export.experiment, export.declaration, export.time))
+    header = msgspec.msgpack.encode(
+        _ExportHeader(export.experiment, export.declaration, export.time, export.sources)
+    )
     checksum = xxh3_64()
     yield versioned(b"")
     for block in _framed(chain([(_HEADER, header)], ((name, dump(p)) for name, p in export.parts.items()))):
@@ -71,7 +83,7 @@ def read_export(file: BinaryIO, name: str) -> Export[bytes]:
         raise InvalidInput(f"{name} is damaged or cut short ({error})") from None
     # Format 1 noted no time, but its closed batches are final.
     time = header.time or trial.experiments[header.experiment].progress().closed_until or 0
-    return Export(header.experiment, header.declaration, header.parts, time)
+    return Export(header.experiment, header.declaration, header.parts, time, header.sources)
 
 
 def _read_format_1(file: BinaryIO) -> _ExportHeader:

@@ -74,7 +74,7 @@ def upgrade_export(key: str, parts: Stored) -> Stored:
     goal = msgspec.msgpack.decode(stored["state"], type=_OldExperiment).declaration.definition.goal
     shared = [[parts[name]] if name in parts else [] for name in ("conversions", _LINKS)]
     join, experiments = _upgrade({key: stored}, {goal or "": shared[0]}, shared[1])
-    counting = export_counting(join, key) if key in join.enrolments else {}
+    counting = export_counting(join, key, read={}) if key in join.enrolments else {}
     return under("experiment", experiments[key]) | {name: dump(part) for name, part in counting.items()}
 
 

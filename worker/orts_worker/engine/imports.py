@@ -80,7 +80,7 @@ class Imports:
             raise InvalidInput("nothing was done: the import stood still for too long; run it again")
         parts = format_1.upgrade_export(key, action.parts)
         if counting := within("counting", parts):
-            begin_import(scheduler.join, key, counting["state"])
+            begin_import(scheduler.join, key, counting["state"], action.same_topics, head.watermark.read())
         scheduler.replace(key, experiment := scheduler.open(key, within("experiment", parts)))
         state = experiment.state
         state.declaration = replace(state.declaration, born=action.born)
@@ -117,6 +117,18 @@ class Imports:
         begun = [self._progress[run] for run in self._begun()]
         if begun and all(self._head.now >= progress.moved_at + _REST for progress in begun):
             self.step(begun[0].experiment)
+
+    def end_catch_ups(self) -> None:
+        """End the catch-up of each import that is whole, once the shard has read all that its export had."""
+        join, watermark = self._scheduler.join, self._head.watermark
+        for key in sorted(join.catching_up):
+            if self._scheduler.experiments[key].state.incomplete:
+                continue
+            coverage, read = join.enrolments[key].coverage, watermark.read()
+            if coverage.is_caught_up(watermark.subscribed, read, watermark.time or 0):
+                self._scheduler.count()
+                self._scheduler.visit(key)
+                join.end_catch_up(key, read)
 
     def drop_needless(self) -> None:
         """Let go of the rows whose command never came, or whose experiment has been reset or replaced."""

@@ -1,14 +1,15 @@
 """Events wait here until there are enough of them to be worth counting together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
 
+from orts_worker.counting.coverage import OFFSET_BITS
 from orts_worker.counting.parts import Parts, Stored
 from orts_worker.counting.table import Column
 from orts_worker.counting.watermark import Watermark
-from orts_worker.engine.log.records import OFFSET_BITS, Chunk, Load
+from orts_worker.engine.log.records import Chunk, Load
 from orts_worker.engine.router import Label
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Events, Rows, UpstreamBatch, hash_ids
 
@@ -40,9 +41,9 @@ class Inbox:
                 self.rows += rows
         return counts
 
-    def take(self) -> Events:
+    def take(self) -> list[Load]:
         loads, self._loads, self.rows = self._loads, [], 0
-        return as_events(loads)
+        return loads
 
 
 def rows_in(load: Load) -> int:
@@ -68,6 +69,11 @@ def as_events(loads: Sequence[Load]) -> Events:
     conversions["id"] = np.where(conversions["id"], conversions["id"], record)
     links = np.frombuffer(b"".join(each.links for each in loads), LINK)
     return Events(exposures, arms, conversions, [(goal, key) for goal, key, _ in labels], links, cells=cells)
+
+
+def by_topic(loads: Sequence[Load]) -> Iterator[tuple[str, Events]]:
+    for topic in dict.fromkeys(load.topic for load in loads):
+        yield topic, as_events([load for load in loads if load.topic == topic])
 
 
 def source_of(row: int) -> tuple[int, int]:

@@ -1,21 +1,23 @@
 """Running a shard's experiments: counting the events that wait, keeping deadlines, and publishing."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import msgspec
 
 from orts_worker.counting import runs
 from orts_worker.counting.batches import ExperimentBatches
+from orts_worker.counting.coverage import Undeclared, without
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, Stored
+from orts_worker.counting.rereading import add_backfill, add_catching_up
 from orts_worker.engine import format_1
 from orts_worker.engine.amending import Audited
 from orts_worker.engine.experiment import Experiment
 from orts_worker.engine.experiment_state import State
 from orts_worker.engine.head import EXPERIMENT, INBOX, JOIN, Head, Outbox, folder_of, of_kind
-from orts_worker.engine.inbox import Inbox
-from orts_worker.engine.log.records import Declaration
+from orts_worker.engine.inbox import Inbox, as_events, by_topic, rows_in
+from orts_worker.engine.log.records import Backfill, Declaration, Reposition
 from orts_worker.engine.timers import Deadlines, Timers
 from orts_worker.messages.times import MILLISECOND, MINUTE, SECOND
 from orts_worker.turns import give_way
@@ -100,7 +102,30 @@ class Scheduler:
                 self.join, key, declaration.definition, self.head.watermark.time, audited.start
             )
         self.replace(key, Experiment(key, State(declaration), self.join, {}, self.steers))
+        self.note_undeclared(key)
         return self.experiments[key]
+
+    def redefine(self, key: str, declaration: Declaration) -> None:
+        known = list(self.join.enrolments[key].arms.values()) if key in self.join.enrolments else []
+        self.visit(key).redefine(declaration, self.head.now)
+        self.note_undeclared(key, known)
+
+    def note_undeclared(self, key: str, known: Collection[str] = ()) -> None:
+        """Note that an experiment's totals lack the exposures read so far, but for those of `known` arms."""
+        arms = [arm for arm in self.experiments[key].definition.arms if arm not in known]
+        if arms and key in self.join.enrolments and any((read := self.head.watermark.read()).values()):
+            self.join.enrolments[key].coverage.undeclared.append(Undeclared(arms, self.head.now, read))
+
+    def reposition(self, record: Reposition) -> None:
+        """Go to other offsets in a topic. If they are lower, new records will take those between."""
+        watermark = self.head.watermark
+        before = watermark.read()
+        watermark.reposition(record.topic, record.offsets)
+        if reused := without(before, watermark.read()):
+            self.count()
+            for key, enrolment in self.join.enrolments.items():
+                self.visit(key)
+                enrolment.coverage.forget(reused)
 
     def visit(self, key: str) -> Experiment:
         """The one way to an experiment that is about to change."""
@@ -131,8 +156,19 @@ class Scheduler:
         if self.inbox.rows:
             self.head.counted_at = self.head.now
             self.head.untidied += self.inbox.rows
-            self.join.add(self.inbox.take())
+            if self.join.catching_up:
+                for topic, events in by_topic(self.inbox.take()):
+                    add_catching_up(self.join, topic, events)
+                self.unsaved |= self.join.catching_up
+            else:
+                self.join.add(as_events(self.inbox.take()))
         self._tell_of_new_counts()
+
+    def count_backfill(self, record: Backfill) -> None:
+        for topic, events in by_topic(record.loads):
+            add_backfill(self.join, record.experiment, topic, events)
+        self.join.enrolments[record.experiment].coverage.fill(record.read)
+        self.head.untidied += sum(map(rows_in, record.loads))
 
     def _tell_of_new_counts(self) -> None:
         for key in self.join.take_noticed():

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from orts_worker.counting.parts import Parts, Stored, under
 from orts_worker.counting.transfer import export_counting
-from orts_worker.deciding.actions import Close, Disable, Enable
+from orts_worker.deciding.actions import Close, Disable, Enable, Reset
 from orts_worker.engine.experiment import Experiment
 from orts_worker.engine.head import HEAD, PIECES, Head, Outbox, Reply
 from orts_worker.engine.imports import Imports
-from orts_worker.engine.inbox import as_events, rows_in, source_of
+from orts_worker.engine.inbox import source_of
 from orts_worker.engine.log.pieces import Assembly
 from orts_worker.engine.log.records import (
     IMPORTING,
@@ -81,7 +81,7 @@ class Shard:
             case Command():
                 head.waiting.append(replace(record, called=head.now))
             case Reposition():
-                head.watermark.reposition(record.topic, record.offsets)
+                self._scheduler.reposition(record)
                 self._cancel(head.waiting, "the event topics lost what it was waiting for")
             case Chunk():
                 self._fold_chunk(record)
@@ -92,6 +92,7 @@ class Shard:
         self._imports.drop_needless()
         if isinstance(record, Chunk):
             self._imports.step_if_rested()
+            self._imports.end_catch_ups()
         period_ended = self._scheduler.fire_timers(self.outbox)
         if isinstance(record, Chunk | Backfill):
             self._scheduler.tidy(period_ended, may_age=not self._imports.counting)
@@ -117,8 +118,8 @@ class Shard:
         """An experiment's whole state. Call this on a private copy, since it counts the waiting events."""
         self._scheduler.count()
         self._imports.finish(key)
-        experiment = self.experiments[key]
-        counting = export_counting(self._scheduler.join, key, self.head.now) if experiment.batches else {}
+        experiment, join, read = self.experiments[key], self._scheduler.join, self.head.watermark.read()
+        counting = export_counting(join, key, read, self.head.now) if experiment.batches else {}
         return under("experiment", experiment.parts()) | counting
 
     def _fold_define(self, record: Define) -> None:
@@ -135,7 +136,7 @@ class Shard:
             experiment.decider.note("declared", head.now, declaration.by, declaration.reason)
         elif self.experiments[key].definition != declaration.definition:
             self._imports.finish(key)
-            self._scheduler.visit(key).redefine(declaration, head.now)
+            self._scheduler.redefine(key, declaration)
 
     def _fold_chunk(self, chunk: Chunk) -> None:
         """Put the chunk's new events in the inbox, and move the watermark by its progress reports."""
@@ -157,8 +158,7 @@ class Shard:
         experiment = self._scheduler.visit(record.experiment)
         experiment.hold_for_backfill(record.run, self.head.now)
         if experiment.batches:
-            self._scheduler.join.add(as_events(record.loads), backfill=True)
-            self.head.untidied += sum(map(rows_in, record.loads))
+            self._scheduler.count_backfill(record)
         else:
             messages = [message for load in record.loads for message in load.counts]
             experiment.take_counts(messages, self.head.now, backfill=True)
@@ -219,5 +219,7 @@ class Shard:
             done = self._scheduler.visit(key).carry_out(action, command.called, now)
             if isinstance(action, Disable | Enable):
                 self._imports.note(key, action)
+            elif action == Reset():
+                self._scheduler.note_undeclared(key)
         self.experiments[key].decider.note(done, now, command.by, command.reason)
         return done

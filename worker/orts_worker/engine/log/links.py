@@ -7,8 +7,9 @@ from functools import cache
 import numpy as np
 from msgspec.structs import replace
 
+from orts_worker.counting.coverage import OFFSET_BITS
 from orts_worker.counting.table import fingerprint, first_of_each, grouping_order
-from orts_worker.engine.log.records import OFFSET_BITS, Load
+from orts_worker.engine.log.records import Load
 from orts_worker.messages.events import LINK, as_bytes
 from orts_worker.messages.times import DAY
 

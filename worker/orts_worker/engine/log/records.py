@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct, field
 from xxhash import xxh3_64_intdigest
 
+from orts_worker.counting.coverage import Ranges
 from orts_worker.counting.watermark import IdleLimits, ProgressReport
 from orts_worker.deciding.actions import Disable, Enable, Pause, Resume, UserAction
 from orts_worker.engine.log.versions import decode_versioned, format_of, versioned
@@ -14,8 +15,6 @@ from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, UpstreamBatch
 from orts_worker.messages.times import DAY
 
-# In a chunk, an event's `row` is its partition above these bits and its offset in them.
-OFFSET_BITS = 47
 # Ingest accepts a removed arm for this much longer than a shard needs it, to allow for a backlog.
 _RETIRED_MARGIN = 7 * DAY
 
@@ -102,17 +101,20 @@ class Import(Struct, tag=True):
     awaits_backfill: bool = False
     run: str = ""
     sent_ahead: int = 0
+    # The event topics that are the very ones which the export had read, so that its offsets hold.
+    same_topics: list[str] = []
 
 
 class Backfill(Struct, tag=True):
     """Events of one experiment that were read again from the event topics. They may have been counted.
 
-    `run` is a name that all the records of one reading share.
+    `run` is a name that all the records of one reading share, and `read` is what it has read so far.
     """
 
     experiment: str
     run: str
     loads: list[Load]
+    read: Ranges = {}
 
 
 class Backfilled(Struct, tag=True):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orts_worker.counting.parts import Part
-from orts_worker.engine.exports import Export
+from orts_worker.engine.exports import Export, SourceTopic
 from orts_worker.engine.imports import split_import
 from orts_worker.engine.log.records import Command, Import, Sync
 from orts_worker.messages.errors import Failure
@@ -26,6 +26,8 @@ class Imported(NamedTuple):
 
     published: bool
     awaits_backfill: bool
+    # The export's topics that are also this Kafka's.
+    same_topics: list[SourceTopic]
 
 
 async def export_experiment(control: Control, key: str) -> Export[Part]:
@@ -38,7 +40,13 @@ async def export_experiment(control: Control, key: str) -> Export[Part]:
         raise Failure(
             f"no worker has taken up {key!r} yet, so it has no state; start one with `orts-worker run`"
         )
-    return Export(key, declaration, shard.export(key), min(shard.head.watermark.time or 0, began))
+    watermark, ids = shard.head.watermark, control.deployment.topic_ids if control.deployment else {}
+    sources = [
+        SourceTopic(name, ids[name], [source.position or 0 for source in topic.sources])
+        for name, topic in watermark.topics.items()
+        if name in ids
+    ]
+    return Export(key, declaration, shard.export(key), min(watermark.time or 0, began), sources)
 
 
 async def _needs_backfill(control: Control, key: str) -> bool:
@@ -56,7 +64,9 @@ async def import_experiment(control: Control, export: Export[bytes]) -> Imported
     check_room(control, [key])
     existing = control.declared.get(key)
     born = existing.born if existing else _BORN_OF_IMPORT
-    whole = Import(control.definitions.end - 1, born, dict(export.parts))
+    ids = await control.topic_ids(topic.name for topic in export.sources if topic.name in control.partitions)
+    same = [topic for topic in export.sources if ids.get(topic.name) == topic.id]
+    whole = Import(control.definitions.end - 1, born, dict(export.parts), same_topics=[t.name for t in same])
     rows, action = split_import(key, whole, secrets.token_hex(8))
     ahead = 0
     for record in rows:
@@ -70,7 +80,7 @@ async def import_experiment(control: Control, export: Export[bytes]) -> Imported
     await _await_shard(control, shard, control.authored_command(key, action))
     if published := await declare(control, {key: replace(export.declaration, born=born)}):
         await control.finish_import(key)
-    return Imported(published, action.awaits_backfill)
+    return Imported(published, action.awaits_backfill, same)
 
 
 async def _await_shard(control: Control, shard: int, command: Command) -> None:

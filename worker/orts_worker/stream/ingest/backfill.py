@@ -5,13 +5,15 @@ Each event keeps its partition and offset, by which the shard knows one that it 
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from orts_worker.connections.record_batches import RecordBatches
+from orts_worker.counting.coverage import Ranges, offset_range
+from orts_worker.engine.exports import SourceTopic
 from orts_worker.engine.log.records import Backfill, Backfilled, Load, Sync
 from orts_worker.engine.router import Router
 from orts_worker.messages.errors import Failure
@@ -31,6 +33,7 @@ _decode_rejected = msgspec.json.Decoder(Rejected).decode
 
 # Told how many offsets are done, and of how many.
 OnProgress = Callable[[int, int], None]
+_Offsets = Mapping[TopicPartition, int]
 
 
 @dataclass
@@ -48,8 +51,13 @@ class BackfillSummary:
     reply: str = ""
 
 
-async def backfill(control: Control, key: str, since: int, on_progress: OnProgress) -> BackfillSummary:
-    """Send the experiment the records from `since` on, and return once the result is published."""
+async def backfill(
+    control: Control, key: str, since: int, on_progress: OnProgress, exported: Sequence[SourceTopic] = ()
+) -> BackfillSummary:
+    """Send the experiment the records from `since` on, and return once the result is published.
+
+    It also sends those past the `exported` offsets, to which a producer may have given older timestamps.
+    """
     router = Router(1)
     router.declare(key, control.declaration(key))
     await control.require_worker(control.shard_of(key))
@@ -68,18 +76,21 @@ async def backfill(control: Control, key: str, since: int, on_progress: OnProgre
         packed=True,
         fetch_max_wait_ms=20,
     ) as consumer:
-        left = await _rewind(consumer, ends, since, summary)
+        starts = await _rewind(consumer, ends, since, exported, summary)
+        left = await _unread(consumer, ends)
         total = sum(left.values())
         while left:
             fetched = await consumer.getmany(*left, timeout_ms=500)
             wanted = [own[0] for _, own in sorted(fetched.items())]
             for batches in wanted:
                 batches.offsets = range(batches.offsets.start, ends[batches.partition])
-            await feed.send(_route(wanted, decoders, router, summary))
+            loads = _route(wanted, decoders, router, summary)
+            left = await _unread(consumer, ends)
+            if loads or not left:
+                await feed.send(loads, _covered(starts, ends, left))
             for batches in wanted:
                 if batches.damage:
                     raise batches.damage
-            left = await _unread(consumer, ends)
             on_progress(total - sum(left.values()), total)
     summary.reply = await control.command(key, Backfilled(since, max(summary.whole_from.values(), default=0)))
     return summary
@@ -94,12 +105,10 @@ class _Feed:
         self._bytes = 0
         self._unanswered: str | None = None
 
-    async def send(self, loads: list[Load]) -> None:
+    async def send(self, loads: list[Load], read: Ranges) -> None:
         control = self._control
-        if not loads:
-            return
         control.note_change_sent()
-        await control.append([(self._shard, Backfill(self._key, self._run, loads))])
+        await control.append([(self._shard, Backfill(self._key, self._run, loads, read))])
         self._bytes += sum(len(load.exposures) + len(load.conversions) + len(load.links) for load in loads)
         if self._bytes >= _STRIDE_EVENTS * EXPOSURE.itemsize:
             sync = new_command("", Sync())
@@ -110,30 +119,44 @@ class _Feed:
 
 
 async def _rewind(
-    consumer: AIOKafkaConsumer, ends: Mapping[TopicPartition, int], since: int, summary: BackfillSummary
+    consumer: AIOKafkaConsumer,
+    ends: _Offsets,
+    since: int,
+    exported: Sequence[SourceTopic],
+    summary: BackfillSummary,
 ) -> dict[TopicPartition, int]:
-    """Go to each partition's first record from `since` on, and return how many offsets are to be read."""
+    """Go to each partition's first record that is wanted, and return those offsets."""
     if not ends:
         return {}
     consumer.assign(list(ends))
     firsts = await consumer.offsets_for_times(dict.fromkeys(ends, since // MILLISECOND))
+    resumes = {TopicPartition(each.name, n): at for each in exported for n, at in enumerate(each.offsets)}
+    starts = {}
     for partition, earliest in (await consumer.beginning_offsets(list(ends))).items():
         first = firsts[partition]
         start = first.offset if first else ends[partition]
-        consumer.seek(partition, start)
+        starts[partition] = min(start, max(earliest, resumes.get(partition, start)))
+        consumer.seek(partition, starts[partition])
         # With no earlier record left to look at, there is no telling how recent the deleted ones were.
         if 0 < earliest >= start:
             whole_from = first.timestamp * MILLISECOND if first else wall.now()
             summary.whole_from[partition.topic] = max(whole_from, summary.whole_from.get(partition.topic, 0))
-    return await _unread(consumer, ends)
+    return starts
 
 
-async def _unread(
-    consumer: AIOKafkaConsumer, ends: Mapping[TopicPartition, int]
-) -> dict[TopicPartition, int]:
+async def _unread(consumer: AIOKafkaConsumer, ends: _Offsets) -> dict[TopicPartition, int]:
     left = {partition: end - await consumer.position(partition) for partition, end in ends.items()}
     consumer.pause(*(partition for partition, count in left.items() if count <= 0))
     return {partition: count for partition, count in left.items() if count > 0}
+
+
+def _covered(starts: _Offsets, ends: _Offsets, left: _Offsets) -> Ranges:
+    """The records that have been read. A finished partition has no end, since the workers bring the rest."""
+    covered: Ranges = {}
+    for each, start in sorted(starts.items()):
+        stop = ends[each] - left[each] if each in left else None
+        covered.setdefault(each.topic, []).extend(offset_range(each.partition, start, stop))
+    return covered
 
 
 def _route(

@@ -9,9 +9,10 @@ import numpy as np
 from aiokafka import TopicPartition
 
 from orts_worker.connections.record_batches import RecordBatches
+from orts_worker.counting.coverage import OFFSET_BITS
 from orts_worker.counting.table import Column
 from orts_worker.engine.inbox import source_of
-from orts_worker.engine.log.records import OFFSET_BITS, Load
+from orts_worker.engine.log.records import Load
 from orts_worker.engine.router import Router
 from orts_worker.messages.events import Events
 from orts_worker.messages.formats import Decoder, RecordColumns

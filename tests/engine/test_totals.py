@@ -1,0 +1,227 @@
+"""The `events` totals are those of an undisturbed run, whatever is imported and read again."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from orts_worker.counting import runs
+from orts_worker.deciding.actions import Reset
+from orts_worker.engine.log.records import IMPORTING, Backfilled, Reposition, Sync
+from tests.engine.rig import Rig
+from tests.plain import HOUR, T0, conversion, exposure, link
+
+PARTITIONS = {"events": 2, "orders": 1}
+SOURCES = [("events", 0), ("events", 1), ("orders", 0)]
+TERMS = {"window": "2h", "grace": "0", "lateness": "6h", "starts": "2026-01-05T01:00:00Z"}
+TERMS["metrics"] = {"revenue": {"goal": "buy", "reward": "value"}}
+NEIGHBOURS = [None, {"goal": "other"}, {"goal": "buy"}, TERMS]
+# Event time stands at this hour from the export on, so the same batches are final in every run.
+NOW = 20
+FINAL = NOW - 8
+
+
+@pytest.fixture(autouse=True)
+def small_runs(monkeypatch):
+    monkeypatch.setattr(runs, "LARGEST_RUN", 60)
+
+
+def traffic(rng, start, end, linked=True):
+    """One chunk between two hours, with repeats, logins, links, and conversions that name the experiment."""
+    messages = {source: [] for source in SOURCES}
+    for _ in range(40):
+        n, time = rng.randrange(120), T0 + rng.randrange(start * HOUR, end * HOUR)
+        signed_in = rng.choice([{}, {}, {"account": f"a{n // 2}"}]) if linked else {}
+        more = rng.choice([{}, {"id": f"{n}-{time}"}, {"experiment": "x"}])
+        events = [exposure("x", rng.choice("AAB"), f"u{n}", time, **signed_in)] * 3
+        events += [conversion("buy", f"u{n}", time, value=n, **more)] * 2
+        events += [link(f"u{n}", f"u{n ^ 2}", time)] * linked
+        messages[rng.choice(SOURCES)].append(rng.choice(events))
+    return messages, dict.fromkeys(SOURCES, T0 + end * HOUR)
+
+
+def late_traffic(rng):
+    """One chunk of events from the past, of which some are past `lateness` and one is retried."""
+    messages, progress = traffic(rng, FINAL, NOW)
+    for n in range(3):
+        time = T0 + rng.randrange(FINAL * HOUR)
+        messages[rng.choice(SOURCES)] += [
+            exposure("x", "A", f"u{n}", time),
+            conversion("buy", f"regular{rng.randrange(5)}", rng.choice([time, T0 + 2 * HOUR])),
+        ]
+    messages[rng.choice(SOURCES)].append(conversion("buy", "u0", T0 + NOW * HOUR, id="retried"))
+    return messages, progress
+
+
+def deployment(neighbour, like=None):
+    rig = Rig(PARTITIONS, now=T0 + NOW * HOUR, topic_id=like and like.topic_id)
+    if neighbour:
+        rig.apply("y", **neighbour)
+    return rig
+
+
+def deliver(rig, chunks):
+    for chunk in chunks:
+        rig.deliver(*chunk)
+        rig.command("", Sync())
+
+
+def finish_import(rig):
+    while rig.command("x", Sync()) == IMPORTING:
+        pass
+
+
+def backfill(rig, offsets, records=None):
+    finish_import(rig)
+    run = f"run{len(rig.log)}"
+    for source, start in zip(SOURCES, offsets, strict=True):
+        rig.backfill("x", run, records, start, source)
+    rig.restart()
+
+
+def outcome(rig):
+    finish_import(rig)
+    return rig.events("x"), rig.allocation("x")["open"], rig.allocation("x")["batches"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("way", ["over itself", "after a removal", "ahead", "behind", "from the start"])
+def test_totals_after_an_import_and_backfills_are_those_of_an_undisturbed_run(way, seed):
+    rng = random.Random(f"{way}{seed}")
+    neighbour = rng.choice(NEIGHBOURS)
+    calm, old = deployment(neighbour), deployment(neighbour)
+    # No backfill here reads what came before the declaration, since it would rightly add it.
+    undeclared = {source: [conversion("buy", f"u{n}", T0 + HOUR) for n in range(9)] for source in SOURCES}
+    regulars = {SOURCES[0]: [exposure("x", "A", f"regular{n}", T0 + HOUR) for n in range(4)]}
+    before = [(regulars, {}), *(traffic(rng, hour, hour + 4) for hour in range(0, NOW, 4)), late_traffic(rng)]
+    between, during, after = ([late_traffic(rng) for _ in range(2)] for _ in range(3))
+    for rig in (calm, old):
+        rig.deliver(undeclared, {})
+        rig.apply("x", **TERMS)
+        deliver(rig, before)
+    export, chunks = old.export("x"), [(undeclared, {}), *before, *between, *during]
+    deliver(calm, between + during)
+
+    read = {"behind": 3, "from the start": 0}.get(way, len(chunks) - len(during))
+    if way in ("over itself", "after a removal"):
+        deliver(new := old, between)
+    else:
+        deliver(new := deployment(rng.choice(NEIGHBOURS), like=old), chunks[:read])
+    if way == "after a removal":
+        new.declare("x", None)
+    new.import_(export, finish=False, awaits_backfill=read > 0)
+    # Ingest goes on for a moment before it hears of the experiment.
+    heard = read + 1 if read else 0
+    deliver(new, chunks[read:heard])
+    new.declare("x", new.shard.experiments["x"].declaration)
+    new.restart()
+    deliver(new, chunks[heard:])
+    if read:
+        backfill(new, [rng.randrange(9, 150) for _ in SOURCES], records=rng.randrange(40))
+        backfill(new, [9, 9, 9])
+        new.command("x", Backfilled(0))
+    assert outcome(new) == outcome(calm)
+
+    for chunk in after:
+        for rig in (calm, new):
+            deliver(rig, [chunk])
+        if rng.random() < 0.3:
+            new.import_(new.export("x"), awaits_backfill=True)
+        backfill(new, [rng.randrange(9, 150) for _ in SOURCES], records=rng.choice([None, 30]))
+        new.command("x", Backfilled(0))
+        assert outcome(new) == outcome(calm)
+    assert min(calm.events("x").late_exposures, calm.events("x").late_conversions) > 0
+    for rig in (calm, new):
+        rig.advance(T0 + 2 * NOW * HOUR)
+    assert new.allocation("x")["arms"] == calm.allocation("x")["arms"]
+    assert revenue(new) == revenue(calm)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("way", ["over itself", "ahead", "from the start"])
+def test_an_export_that_is_older_than_lateness_catches_up_with_the_totals(way, seed):
+    rng = random.Random(f"{way}{seed}")
+    # A link would join people in batches that the original had made final before it came.
+    chunks = [traffic(rng, hour, hour + 4, linked=False) for hour in range(0, 60, 4)]
+    calm = deployment(rng.choice(NEIGHBOURS))
+    calm.apply("x", **TERMS)
+    deliver(calm, chunks[:4])
+    export = calm.export("x")
+    deliver(calm, chunks[4:])
+    expected = calm.events("x")
+
+    new = calm if way == "over itself" else deployment(rng.choice(NEIGHBOURS), like=calm)
+    deliver(new, chunks if way == "ahead" else [])
+    new.import_(export, awaits_backfill=way != "from the start")
+    deliver(new, chunks if way == "from the start" else [])
+    backfill(new, [0, 0, 0])
+    new.command("x", Backfilled(0))
+    assert regardless_of_finality(new.events("x")) == regardless_of_finality(expected)
+
+
+def regardless_of_finality(totals):
+    """A second arm, or an exposure after a conversion, shows only until the first's batch is final."""
+    both = totals.conversions_without_exposure + totals.conversions_before_exposure
+    return replace(
+        totals, conversions_without_exposure=both, conversions_before_exposure=0, units_in_two_arms=0
+    )
+
+
+def revenue(rig):
+    batches = rig.batches("x", ("exposures", "conversions", "value_sum"), "revenue")
+    return {start: arms for start, arms in batches.items() if start >= T0 + (NOW - 2) * HOUR}
+
+
+@pytest.mark.parametrize("missed", ["the experiment", "an arm", "a reset"])
+def test_a_partial_backfill_adds_every_exposure_that_it_reads_once(missed):
+    rig = Rig()
+    if missed != "the experiment":
+        rig.apply("x", arms=["A", "B"] if missed == "an arm" else ["A", "B", "C"])
+    rig.send([exposure("x", "C", f"c{n % 10}", T0) for n in range(30)])
+    rig.apply("x", arms=["A", "B", "C"])
+    if missed == "a reset":
+        rig.command("x", Reset())
+    rig.send([exposure("x", "A", f"a{n}", T0) for n in range(100)])
+    for run, (start, exposures) in enumerate([(10, 120), (15, 120), (0, 130)]):
+        rig.backfill("x", str(run), start=start, records=50)
+        assert (rig.events("x").exposures, rig.events("x").repeated_exposures) == (exposures, exposures - 110)
+
+
+def test_a_partial_backfill_adds_only_the_conversions_that_it_reads_and_none_to_another_experiment():
+    rig = Rig()
+    rig.send([conversion("buy", f"v{n}", T0) for n in range(30)])
+    rig.apply("y")
+    rig.send([conversion("buy", f"u{n}", T0) for n in range(30)])
+    rig.apply("x")
+    for start, conversions in (50, 10), (10, 50):
+        rig.backfill("x", str(start), start=start)
+        rig.command("x", Backfilled(0))
+        assert (rig.events("x").conversions, rig.events("y").conversions) == (conversions, 30)
+
+
+def test_offsets_that_a_topic_gives_again_are_not_taken_for_missed_records():
+    rig, visits = Rig(), [exposure("x", "A", f"u{n % 10}", T0) for n in range(30)]
+    rig.send(visits)
+    rig.apply("x")
+    rig.append(Reposition("events", {0: 0}))
+    rig.forget_records()
+    rig.send(visits)
+    rig.backfill("x", "run")
+    assert rig.events("x").exposures == 30
+
+
+def test_what_is_stored_does_not_grow_with_imports_and_backfills():
+    rig, sizes = Rig(), []
+    rig.send([exposure("x", "A", "early", T0)] * 200)
+    rig.apply("x", **TERMS)
+    for day in range(1, 13):
+        rig.advance(T0 + day * 24 * HOUR)
+        export = rig.export("x")
+        rig.send([exposure("x", "A", "regular", rig.now)] * 20)
+        rig.import_(export, awaits_backfill=True)
+        rig.backfill("x", f"killed{day}", start=10 * day, records=3)
+        rig.backfill("x", f"run{day}", start=180 + 20 * day)
+        rig.command("x", Backfilled(0))
+        rig.send([])
+        sizes.append(len(rig.shard.experiments["x"].parts()["enrolment"]))
+    assert sizes[-1] == sizes[2]
