@@ -27,7 +27,7 @@ class IdleOwner:
     """Stands in for a shard's owner, between two steps."""
 
     def __init__(self, runner):
-        self.snapshot = SimpleNamespace(caught_up=True, stored_bytes=0, watermark=runner.shard.head.watermark)
+        self.status = SimpleNamespace(caught_up=True, stored_bytes=0, watermark=runner.shard.head.watermark)
         self._runner = runner
 
     def look(self, read):
@@ -53,7 +53,7 @@ def busy_worker(experiments, arms, guarded):
     runner.feed(Events(counts=counts))
     assert len(runner.allocations) == experiments
     owner = IdleOwner(runner)
-    shards = SimpleNamespace(owners={0: owner}, snapshots={0: owner.snapshot})
+    shards = SimpleNamespace(owners={0: owner}, statuses={0: owner.status})
     return Metrics(SimpleNamespace(sources={}), shards, Vitals())
 
 

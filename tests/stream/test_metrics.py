@@ -20,8 +20,8 @@ class Scraped(Rig):
     def __init__(self):
         super().__init__()
         self.allocations = {}
-        shards = SimpleNamespace(owners={0: self}, snapshots=[0])
-        self.snapshot, self._metrics = None, Metrics(SimpleNamespace(sources={}), shards, Vitals())
+        shards = SimpleNamespace(owners={0: self}, statuses=[0])
+        self.status, self._metrics = None, Metrics(SimpleNamespace(sources={}), shards, Vitals())
 
     def look(self, read):
         return asyncio.ensure_future(asyncio.to_thread(read, self))

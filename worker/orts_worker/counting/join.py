@@ -27,9 +27,7 @@ from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_amon
 from orts_worker.counting.tallies import Tallies, as_changes, metrics_in, net
 from orts_worker.counting.terms import CountingRules
 from orts_worker.counting.units import Units, as_people, last_used, touched
-from orts_worker.messages.definitions import Definition
 from orts_worker.messages.events import Events
-from orts_worker.messages.times import SECOND
 from orts_worker.turns import give_way
 
 
@@ -110,14 +108,6 @@ class Join:
         if not self.enrolments:
             self.units, self.tallies, self.counters = Units({}), Tallies({}), Counters(b"")
             self._state = _State()
-
-    def redefine(self, enrolment: Enrolment, definition: Definition) -> None:
-        if definition.remember_us != enrolment.remember:
-            shorter = min(definition.remember_us, enrolment.remember)
-            with self.recounting(enrolment, self._returned_after(enrolment, shorter)):
-                enrolment.remember = definition.remember_us
-        enrolment.define(definition, self.latest_exposure(enrolment))
-        self.terms_changed(enrolment)
 
     def terms_changed(self, enrolment: Enrolment) -> None:
         """Call this after any change to an enrolment that moves no unit."""
@@ -313,21 +303,3 @@ class Join:
             return conversions
         floors = self.terms.goal_floors(self._state.goals_declared)
         return conversions.where(conversions["time"] >= floors.take(conversions["owner"]))
-
-    def _returned_after(self, enrolment: Enrolment, span: int) -> Column:
-        """The sorted ids of the people who may have come back so long after a batch of theirs began."""
-        number, found = enrolment.number, [NO_ROWS["unit"]]
-        gap = span - int(self.terms.longest_batch[number]) - SECOND
-        own, forgotten = np.arange(len(self.counters)) == number, self.counters[Counter.FORGOTTEN_UNTIL]
-        since = int(self.counters[Counter.EARLIEST_EXPOSURE][number]) + gap
-        for rows in self.units.exposures.scan(number, since):
-            graph = self.units.identity.graph(distinct(rows["unit"]))
-            held = as_people(self.units.gather(graph.ids, own, forgotten, conversions=False), graph.after)
-            person, time = held.exposures["person"], held.exposures["time"]
-            first = np.full(len(graph.ids), NEVER)
-            np.minimum.at(first, person, time)
-            np.minimum.at(first, held.remembered["person"], held.remembered["time"].astype(np.int64) * SECOND)
-            returned = np.zeros(len(graph.ids), np.bool_)
-            returned[person[time - first.take(person) >= gap]] = True
-            found.append(graph.ids[returned.take(graph.after)])
-        return distinct(np.concatenate(found))

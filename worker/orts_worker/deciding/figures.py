@@ -121,10 +121,10 @@ def arm_figures(
         arms[arm].adjusted_rate = rate
         arms[arm].lift = Interval(*lift) if lift and rated == reference else None
 
-    if reference in findings.cells:
-        levels = findings.cells[reference].series()
+    if reference in findings.estimates:
+        levels = findings.estimates[reference].series()
         level = _trusted_movement(levels)
-        for arm, history in findings.cells.items():
+        for arm, history in findings.estimates.items():
             if arm != reference:
                 cells, shared = history.series().beside(levels)
                 contrast = cells.minus(shared)

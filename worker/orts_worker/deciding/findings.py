@@ -71,7 +71,8 @@ class Findings(Struct):
     skipped: dict[str, int] = {}
     last: int | None = None
     totals: dict[str, Tally] = {}
-    cells: dict[str, History] = {}
+    # Each arm's own estimate in each batch, with no model behind it.
+    estimates: dict[str, History] = field(default_factory=dict, name="cells")
     levels: History = field(default_factory=History)
     level: float | None = None
     drift: DriftTest = field(default_factory=DriftTest)
@@ -106,9 +107,9 @@ class Findings(Struct):
         self.last = batch.start if self.last is None else max(self.last, batch.start)
         add_to_totals(self.totals, batch.arms)
         for arm, tally in batch.arms.items():
-            if arm not in self.cells:
-                self.cells[arm] = History()
-            self.cells[arm].add(batch.start, *scale.estimate(tally))
+            if arm not in self.estimates:
+                self.estimates[arm] = History()
+            self.estimates[arm].add(batch.start, *scale.estimate(tally))
         if batch.served:
             counts = {arm: tally.exposures for arm, tally in batch.arms.items()}
             self.sample_ratio.update(counts, batch.served.low, batch.served.high)
@@ -133,7 +134,7 @@ class Findings(Struct):
         self.levels, self.level, self.spans = History(), None, Spans()
 
     def forget(self, arm: str) -> None:
-        for figures in (self.progress.exposures, self.totals, self.cells):
+        for figures in (self.progress.exposures, self.totals, self.estimates):
             figures.pop(arm, None)
         for check in (self.drift, self.sample_ratio, self.stalls, self.outages):
             check.forget(arm)

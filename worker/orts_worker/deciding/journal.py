@@ -12,13 +12,14 @@ from orts_worker.deciding.actions import Exclude
 from orts_worker.deciding.batch import Batch
 from orts_worker.deciding.learner import Learner
 from orts_worker.deciding.metrics import MetricLearner
-from orts_worker.deciding.screening import Screen, covers
 from orts_worker.deciding.steps import (
     Learn,
     Passed,
     Redefine,
+    Screen,
     Step,
     apply_change,
+    covers,
     decode_page,
     span_of,
     start_of,

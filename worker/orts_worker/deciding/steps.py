@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec import Struct
 
+from orts_worker.deciding.actions import Exclude
 from orts_worker.deciding.batch import Batch
 from orts_worker.deciding.learner import Learner
 from orts_worker.deciding.metrics import MetricLearner
@@ -96,3 +97,26 @@ def with_batches(steps: list[Step], inserted: Mapping[int, Learn]) -> list[Step]
         merged.append(step)
     merged += [inserted[start] for start in reversed(starts)]
     return [Passed(s.batch.start) if isinstance(s, Learn) and not s.batch.arms else s for s in merged]
+
+
+class Screen(Struct):
+    """Takes the exclusions and resets in force out of a batch. Journals keep their batches as counted."""
+
+    exclusions: list[Exclude] = []
+    # What the reset of an arm takes out of the batches that were open then.
+    mutes: list[Exclude] = []
+
+    def screen(self, batch: Batch) -> Batch | None:
+        """What is left of a batch, if anything."""
+        if not self.exclusions and not self.mutes:
+            return batch
+        arms = {each.arm for each in (*self.exclusions, *self.mutes) if covers(each, batch)}
+        return None if None in arms else batch.without(arms)
+
+    def forget_until(self, time: int) -> None:
+        self.exclusions = [each for each in self.exclusions if each.end > time]
+        self.mutes = [each for each in self.mutes if each.end > time]
+
+
+def covers(exclusion: Exclude, batch: Batch) -> bool:
+    return exclusion.start <= batch.start < exclusion.end and exclusion.arm in (None, *batch.arms)

@@ -132,7 +132,7 @@ class Experiment:
         purged = self.decider.redefine(self.definition, now, declaration.by, declaration.reason)
         if self.batches:
             self.batches.purge(purged)
-            self._join.redefine(self.batches.enrolment, self.definition)
+            self.batches.redefine(self.definition)
 
     def counts_changed(self, now: int) -> None:
         """Hear that new events have changed the counts."""

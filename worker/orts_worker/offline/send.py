@@ -26,8 +26,7 @@ from orts_worker.offline.inference import declared_among
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.recording import Recording
 from orts_worker.stream import wall
-from orts_worker.stream.clients.bulk_send import open_bulk_sender
-from orts_worker.stream.clients.kafka import Outgoing
+from orts_worker.stream.clients.kafka import Outgoing, open_bulk_sender
 from orts_worker.stream.deployment.control import Control
 
 _ROUND = 10_000

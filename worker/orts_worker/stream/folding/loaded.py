@@ -45,7 +45,7 @@ class Unpublished(Struct):
         return versioned(msgspec.msgpack.encode(self))
 
 
-class Snapshot(NamedTuple):
+class ShardStatus(NamedTuple):
     """How a shard stood after a step. Any thread may read it."""
 
     offset: int
@@ -109,12 +109,12 @@ class LoadedShard:
     def _caught_up(self) -> bool:
         return self.offset >= self._log_end
 
-    def snapshot(self) -> Snapshot:
+    def status(self) -> ShardStatus:
         head, outbox = self.shard.head, self.shard.outbox
         pending, caught_up = self._unpublished, self._caught_up
         messages = bool(outbox or pending.batches or pending.changes or pending.rejected)
         news = messages or (caught_up and bool(head.unannounced))
-        return Snapshot(
+        return ShardStatus(
             self.offset,
             caught_up,
             _decode_watermark(msgspec.msgpack.encode(head.watermark)),

@@ -14,7 +14,7 @@ from orts_worker.stream.clients.kafka import Sender
 from orts_worker.stream.deployment.fenced import FenceLost
 from orts_worker.stream.deployment.store import Store
 from orts_worker.stream.folding.cadence import Cadence
-from orts_worker.stream.folding.loaded import LoadedShard, Publication, Snapshot
+from orts_worker.stream.folding.loaded import LoadedShard, Publication, ShardStatus
 from orts_worker.stream.folding.published import Published
 from orts_worker.stream.service import Service
 from orts_worker.stream.settings import Settings
@@ -60,7 +60,7 @@ class Owner(Service):
         super().__init__()
         self.number = number
         # Both are None while the shard loads.
-        self.snapshot: Snapshot | None = None
+        self.status: ShardStatus | None = None
         self.next_offset: int | None = None
         self.fenced_out = False
         # Whether the fence has held since the group last gave us the shard.
@@ -94,7 +94,7 @@ class Owner(Service):
 
     @property
     def checkpoint_cost(self) -> float:
-        return self._cadence.cost(self.snapshot.unsaved_experiments if self.snapshot else 0)
+        return self._cadence.cost(self.status.unsaved_experiments if self.status else 0)
 
     def give(self, records: list[Any]) -> None:
         """Queue the records of the log from `next_offset` on."""
@@ -118,7 +118,7 @@ class Owner(Service):
         return asyncio.ensure_future(between_steps(self._loaded))
 
     async def checkpoint_now(self) -> None:
-        if self.snapshot and not self._ended:
+        if self.status and not self._ended:
             self._checkpoint_wanted.append(done := asyncio.Event())
             self._work_came.set()
             self._host.on_progress(self)
@@ -133,7 +133,7 @@ class Owner(Service):
     async def on_shutdown(self) -> None:
         self._host.vitals.forget_shard(self.number)
         # A service is part of cycles, which the collector may leave for long, however much they hold.
-        self.snapshot = None
+        self.status = None
         self._queue.clear()
         with suppress(AttributeError):
             del self._loaded
@@ -181,8 +181,8 @@ class Owner(Service):
         span = await self._retrying("find the end of the shard log", partial(host.log_span, number))
         self._loaded = await self._step(LoadedShard, number, stored, span)
         await self._retrying("load a shard", self._store.sweep)
-        self.snapshot = await self._step(self._loaded.snapshot)
-        self.next_offset = self.snapshot.offset
+        self.status = await self._step(self._loaded.status)
+        self.next_offset = self.status.offset
         self._work_came.set()
         host.on_progress(self)
         host.vitals.resume(f"shard {number}")
@@ -190,22 +190,22 @@ class Owner(Service):
     async def _advance(self) -> None:
         """Fold a slice of the queue, publish its results, and make a checkpoint if one is due."""
 
-        def fold() -> tuple[int, Snapshot, Publication | None]:
-            size, snapshot = self._loaded.fold(self._queue), self._loaded.snapshot()
+        def fold() -> tuple[int, ShardStatus, Publication | None]:
+            size, status = self._loaded.fold(self._queue), self._loaded.status()
             # In a step of its own, a result would wait for every other shard's fold.
-            return size, snapshot, self._take_publication() if snapshot.has_result else None
+            return size, status, self._take_publication() if status.has_result else None
 
         host, load = self._host, self._host.checkpoint_load()
         wanted, self._checkpoint_wanted = self._checkpoint_wanted, []
-        folded_bytes, snapshot, result = await self._step(fold)
+        folded_bytes, status, result = await self._step(fold)
         self._queued_bytes -= folded_bytes
         # The first checkpoint also shows that the claim came to something.
-        first = self._never_checkpointed and snapshot.caught_up
-        awaited = first or snapshot.has_replies or (snapshot.changed and bool(wanted))
+        first = self._never_checkpointed and status.caught_up
+        awaited = first or status.has_replies or (status.changed and bool(wanted))
         rested = self._cadence.is_due(
-            time.monotonic(), load, with_a_result=bool(result), before_a_result=snapshot.nears_a_deadline
+            time.monotonic(), load, with_a_result=bool(result), before_a_result=status.nears_a_deadline
         )
-        if awaited or (snapshot.changed and rested):
+        if awaited or (status.changed and rested):
             await self._publish(publication := result or await self._step(self._take_publication))
             self.checkpointing = True
             host.on_progress(self)
@@ -213,11 +213,11 @@ class Owner(Service):
                 await host.others_published(self)
             await self._checkpoint(publication)
             self.checkpointing = False
-            snapshot = await self._step(self._loaded.snapshot)
+            status = await self._step(self._loaded.status)
         elif result:
             await self._publish(result)
             self._cadence.put_off()
-        self.snapshot = snapshot
+        self.status = status
         for done in wanted:
             done.set()
         host.on_progress(self)

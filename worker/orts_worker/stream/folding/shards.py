@@ -17,7 +17,7 @@ from orts_worker.stream.clients.kafka import Sender, open_consumer
 from orts_worker.stream.deployment.control import Control
 from orts_worker.stream.deployment.preconditions import check_eviction
 from orts_worker.stream.deployment.store import Store
-from orts_worker.stream.folding.loaded import Snapshot
+from orts_worker.stream.folding.loaded import ShardStatus
 from orts_worker.stream.folding.owner import Host, Owner, within
 from orts_worker.stream.folding.published import Published
 from orts_worker.stream.service import Service
@@ -71,14 +71,14 @@ class Shards(Service):
         vitals.waiting["shards"] = "joining the shards group"
 
     @property
-    def snapshots(self) -> dict[int, Snapshot]:
+    def statuses(self) -> dict[int, ShardStatus]:
         """Of the shards that have caught up with their log."""
-        return {n: s for n, owner in self.owners.items() if (s := owner.snapshot) and s.caught_up}
+        return {n: s for n, owner in self.owners.items() if (s := owner.status) and s.caught_up}
 
     @property
     def watermark(self) -> Watermark | None:
         """Every shard hears of every event partition, so any one's watermark tells of them all."""
-        return next((snapshot.watermark for snapshot in self.snapshots.values()), None)
+        return next((status.watermark for status in self.statuses.values()), None)
 
     async def handled(self, offsets: Mapping[int, int]) -> None:
         """Wait a short while for the shards that have caught up to fold these offsets and act on them.
@@ -87,9 +87,9 @@ class Shards(Service):
         """
         await self._wait_while(
             lambda: any(
-                snapshot.offset <= offsets.get(number, -1)
-                and (snapshot.watermark.catching_up or not self.owners[number].checkpointing)
-                for number, snapshot in self.snapshots.items()
+                status.offset <= offsets.get(number, -1)
+                and (status.watermark.catching_up or not self.owners[number].checkpointing)
+                for number, status in self.statuses.items()
             )
         )
 
@@ -221,10 +221,7 @@ class Shards(Service):
 
     async def _others_published(self, waiting: Owner) -> None:
         def is_at_work(owner: Owner) -> bool:
-            return (
-                bool(owner.snapshot and owner.snapshot.offset != owner.next_offset)
-                and not owner.checkpointing
-            )
+            return bool(owner.status and owner.status.offset != owner.next_offset) and not owner.checkpointing
 
         await self._wait_while(
             lambda: not waiting.has_more_to_do and any(map(is_at_work, self.owners.values()))

@@ -249,7 +249,7 @@ class Ingest(Service):
 
     def _is_awaited(self, forwarder: Forwarder, latest: _Round) -> bool:
         """Whether what we hold may bring a result, or end the wait of a command."""
-        awaits_events = any(snapshot.awaits_events for snapshot in self._shards.snapshots.values())
+        awaits_events = any(status.awaits_events for status in self._shards.statuses.values())
         return forwarder.holds_counts or awaits_events or latest.passes_a_deadline
 
     async def _hold_back(self, member: Member) -> list[TopicPartition]:

@@ -18,7 +18,7 @@ from orts_worker.engine.log.records import Declaration
 from orts_worker.messages.outputs import Allocation, EventCounts
 from orts_worker.messages.times import SECOND
 from orts_worker.stream import wall
-from orts_worker.stream.folding.loaded import LoadedShard, Snapshot
+from orts_worker.stream.folding.loaded import LoadedShard, ShardStatus
 from orts_worker.stream.folding.owner import Owner
 from orts_worker.stream.folding.shards import Shards
 from orts_worker.stream.ingest.rounds import Ingest
@@ -75,9 +75,9 @@ class Metrics:
         rendered: _Rendered = {}
         peaks: dict[str, Peaks] = {}
         for number, owner in list(self._shards.owners.items()):
-            _add_shard(lines, number, owner.snapshot)
+            _add_shard(lines, number, owner.status)
         # Until a shard has caught up, its counters would be older than those that the last owner showed.
-        for experiments in await self._look_at_experiments(self._shards.snapshots):
+        for experiments in await self._look_at_experiments(self._shards.statuses):
             for key, (progress, declaration) in experiments.progress.items():
                 peaks[key] = Peaks.of(progress, self._peaks.get(key))
                 add_counters(lines, key, progress, peaks[key], declaration, experiments.front)
@@ -140,17 +140,17 @@ def _progress_in(loaded: LoadedShard) -> _Experiments:
     return _Experiments(frozen, dict(loaded.allocations), loaded.shard.head.watermark.front)
 
 
-def _add_shard(lines: Lines, number: int, snapshot: Snapshot | None) -> None:
+def _add_shard(lines: Lines, number: int, status: ShardStatus | None) -> None:
     own = label("shard", number)
-    lines.add(m.CAUGHT_UP, bool(snapshot and snapshot.caught_up), own)
-    if snapshot is None:
+    lines.add(m.CAUGHT_UP, bool(status and status.caught_up), own)
+    if status is None:
         return
-    lines.add(m.STATE_SIZE, snapshot.stored_bytes, own)
-    if snapshot.watermark.time is not None:
-        lines.add(m.EVENT_TIME_LAG, max(0, wall.now() - snapshot.watermark.time) / SECOND, own)
+    lines.add(m.STATE_SIZE, status.stored_bytes, own)
+    if status.watermark.time is not None:
+        lines.add(m.EVENT_TIME_LAG, max(0, wall.now() - status.watermark.time) / SECOND, own)
     # Every shard hears of every partition, so the first speaks for all.
-    if number == 0 and snapshot.caught_up:
-        _add_topics(lines, snapshot.watermark)
+    if number == 0 and status.caught_up:
+        _add_topics(lines, status.watermark)
 
 
 def _add_topics(lines: Lines, watermark: Watermark) -> None:

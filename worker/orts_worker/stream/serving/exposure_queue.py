@@ -8,7 +8,7 @@ from typing import Literal, NoReturn
 
 from aiokafka.errors import KafkaError
 
-from orts_worker.stream.clients.bulk_send import open_bulk_sender
+from orts_worker.stream.clients.kafka import open_bulk_sender
 from orts_worker.stream.settings import Settings
 
 log = logging.getLogger(__name__)
