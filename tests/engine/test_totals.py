@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from orts_worker.counting import runs
 from orts_worker.deciding.actions import Reset
 from orts_worker.engine.log.records import IMPORTING, Backfilled, Reposition, Sync
-from tests.engine.rig import Rig
+from tests.engine.rig import Rig, visitors
 from tests.plain import HOUR, T0, conversion, exposure, link
 
 PARTITIONS = {"events": 2, "orders": 1}
@@ -208,6 +208,22 @@ def test_offsets_that_a_topic_gives_again_are_not_taken_for_missed_records():
     rig.send(visits)
     rig.backfill("x", "run")
     assert rig.events("x").exposures == 30
+
+
+@pytest.mark.parametrize("read", [0, 20])
+def test_a_topic_that_is_recreated_before_an_import_has_caught_up_adds_to_the_totals(read):
+    old, before = Rig(), visitors("x", T0, A=(50, 50))
+    old.apply("x")
+    old.send(before)
+    new = Rig(topic_id=old.topic_id)
+    new.import_(old.export("x"))
+    new.send(before[:read])
+    finish_import(new)
+    new.append(Reposition("events", {0: 0}, recreated=True))
+    new.forget_records()
+    new.restart()
+    new.send(visitors("x", T0, B=(50, 50)))
+    assert (new.events("x").exposures, new.events("x").conversions) == (100, 100)
 
 
 def test_what_is_stored_does_not_grow_with_imports_and_backfills():

@@ -121,7 +121,8 @@ class Scheduler:
         watermark = self.head.watermark
         before = watermark.read()
         watermark.reposition(record.topic, record.offsets)
-        if reused := without(before, watermark.read()):
+        # An import that is still catching up knows of offsets beyond those that the shard has read.
+        if reused := {record.topic: [0]} if record.recreated else without(before, watermark.read()):
             self.count()
             for key, enrolment in self.join.enrolments.items():
                 self.visit(key)

@@ -163,6 +163,8 @@ class Reposition(Struct, tag=True):
 
     topic: str
     offsets: dict[int, int]
+    # Whether the topic was created anew, so that none of its offsets means the record that it did.
+    recreated: bool = False
 
 
 class Piece(Struct, tag=True):

@@ -187,14 +187,11 @@ class Recovery:
                 continue
             broken.append(partition.topic)
             self.findings.append(finding)
-        records: list[tuple[int, Record]] = [
-            (
-                shard,
-                Reposition(topic, {p.partition: offset for p, offset in resume.items() if p.topic == topic}),
-            )
-            for topic in set(broken)
-            for shard in range(len(self._control.stores))
-        ]
+        records: list[tuple[int, Record]] = []
+        for topic in set(broken):
+            offsets = {p.partition: offset for p, offset in resume.items() if p.topic == topic}
+            record = Reposition(topic, offsets, topic in recreated)
+            records += [(shard, record) for shard in range(len(self._control.stores))]
         if resume != committed and not self.findings:
             self.findings.append("Some events never reached a shard. They will be read again, with no loss.")
         if records or resume != committed:
