@@ -11,7 +11,7 @@ from aiokafka import TopicPartition
 
 from orts_worker.bandit import OddsRatioTS
 from orts_worker.engine.checkpoints import FOOTER, Checkpointer
-from orts_worker.engine.log.records import Reposition, decode_record
+from orts_worker.engine.log.records import Backfill, Backfilled, Chunk, Reposition, decode_record
 from orts_worker.engine.log.versions import FORMAT
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.stream.deployment.definitions import Definitions
@@ -113,3 +113,17 @@ def test_newer_formats_are_refused():
     ):
         with pytest.raises(Failure, match="upgrade orts-worker"):
             opening()
+
+
+def test_a_backfill_after_an_upgrade_from_format_1_changes_no_total():
+    folder, rig = SAMPLES / "format-1", Rig(now=T0 + 3 * HOUR)
+    rig.checkpointer = Checkpointer(sample("checkpoint", folder))
+    log = sample("shard-log", folder)
+    for data, time in log[rig.checkpointer.offset :]:
+        rig.fold(data, time)
+    before = rig.events("shop")
+    for record in (decode_record(data) for data, _ in log):
+        if isinstance(record, Chunk):
+            rig.append(Backfill("shop", "run", record.loads))
+    rig.command("shop", Backfilled(0))
+    assert rig.events("shop") == before

@@ -92,14 +92,20 @@ def _upgrade(
         join.enrol(key, _enrolment(old[key].declaration, state))
     for rows in _links(links) if joins else ():
         _count(join, links=rows)
+    latest: dict[str, int] = {}
     for goal, number in join.goals.items():
         for rows in _slices(map(_table, conversions.get(goal, ()))):
+            latest[goal] = max(latest.get(goal, -1), int(rows["time"].max()))
             _count(
                 join,
                 conversions=owned_by(number, rows.with_sparse(value=rows["value"], target=rows["target"])),
             )
     for key, state in joins.items():
-        _add_units(join, join.enrolments[key], state, within("join", experiments[key]))
+        enrolment = join.enrolments[key]
+        _add_units(join, enrolment, state, within("join", experiments[key]))
+        # Its totals stand for these conversions. A backfill would find those of closed batches late.
+        if (goal := enrolment.goals()[0]) in latest:
+            enrolment.coverage.inherited_until = {"": latest[goal]}
     join.take_noticed()
     return join, {key: _experiment(old[key], own, joins.get(key)) for key, own in experiments.items()}
 
