@@ -4,12 +4,14 @@ import json
 import random
 
 import pytest
+from redis import Redis
 from typer.testing import CliRunner
 
 from orts_worker.cli.main import app
 from orts_worker.messages.errors import InvalidInput
+from tests.engine.test_samples import SAMPLES, sample
 from tests.offline.test_measures import by_device, counts_of
-from tests.plain import HOUR, T0, conversion, plain_join, untidy_stream
+from tests.plain import HOUR, T0, conversion, exposure, plain_join, untidy_stream
 from tests.servers import wait_for
 from tests.stream.deployment import Deployment
 
@@ -94,6 +96,20 @@ def test_exposures_sent_before_their_conversions_lose_nothing(servers, tmp_path,
     assert counts_of(status["arms"]) == {"A": (50, 50), "B": (50, 0)}
     assert counts_of(status["metrics"]["big"]["arms"])["A"] == (50, 24)
     assert by_device(status)["tv"] == {"A": (4, 4), "B": (4, 0)}
+
+
+def test_a_batch_that_format_1_closed_is_final_before_any_worker_has_started(
+    servers, tmp_path, monkeypatch, write
+):
+    with Deployment(servers, tmp_path, shards=1) as shop, Redis.from_url(servers.redis_url) as redis:
+        shop.event_topics(events=1)
+        shop.apply({"shop": {"arms": ["A", "B"], "goal": "buy"}})
+        redis.hset(f"{shop.name}:{{0}}:state", mapping=sample("checkpoint", SAMPLES / "format-1"))
+        for name, value in shop.environment.items():
+            monkeypatch.setenv(name, value)
+        late = write("late.jsonl", [exposure("shop", "A", "u", T0)])
+        with pytest.raises(InvalidInput, match="are final"):
+            CliRunner().invoke(app, ["send", late], catch_exceptions=False)
 
 
 def test_counts_sent_twice_count_once(live, command, write):

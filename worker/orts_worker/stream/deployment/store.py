@@ -113,6 +113,11 @@ class Store:
             listing, earlier = (await self._root()).listing, listing
         return None
 
+    async def is_of_format_1(self) -> bool:
+        """Whether there is a checkpoint, and no worker has converted it yet."""
+        root = await self._root()
+        return root.listing is None and _FOOTER in root.in_place
+
     async def stage(self, state: Mapping[str, bytes | None]) -> None:
         """Write some of the next checkpoint's changed fields, to no effect yet. None deletes a field."""
         await self._keys.write(self._staging(state))
