@@ -70,6 +70,7 @@ def test_a_document_is_sent_again_only_once_it_has_changed(deployment):
         headers, body = fetch(path)
         assert headers["Content-Type"] == "application/json"
         assert gzip.decompress(fetch(path, **{"Accept-Encoding": "gzip"})[1]) == body
+        assert fetch(path, **{"Accept-Encoding": "identity, gzip;q=0"})[1] == body
         tags[path] = {"If-None-Match": headers["ETag"]}
         with pytest.raises(urllib.error.HTTPError, match="304") as unchanged:
             fetch(path, **tags[path])

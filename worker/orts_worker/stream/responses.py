@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import re
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import cached_property
@@ -10,6 +11,8 @@ from aiohttp import web
 from xxhash import xxh3_64_hexdigest
 
 _HEADERS = {"Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff", "Vary": "Accept-Encoding"}
+# A weight of 0 refuses the coding.
+_ACCEPTS_GZIP = re.compile(r"gzip(?!\s*;\s*q=0\.?0*\s*(,|$))", re.IGNORECASE)
 
 
 class Body:
@@ -31,7 +34,7 @@ async def respond(
     status: int = 200,
 ) -> web.Response:
     """Answer with what `render` gives, off the event loop, or with 304 if the client has that already."""
-    zipped = "gzip" in request.headers.get("Accept-Encoding", "")
+    zipped = bool(_ACCEPTS_GZIP.search(request.headers.get("Accept-Encoding", "")))
     known = {tag.value for tag in request.if_none_match or ()} if status == 200 else set()
 
     def encode() -> tuple[str, bytes | None]:
