@@ -11,7 +11,7 @@ from aiokafka import TopicPartition
 
 from orts_worker.bandit import OddsRatioTS
 from orts_worker.engine.checkpoints import FOOTER, Checkpointer
-from orts_worker.engine.log.records import Backfill, Backfilled, Chunk, Reposition, decode_record
+from orts_worker.engine.log.records import Backfill, Backfilled, Chunk, Define, Reposition, decode_record
 from orts_worker.engine.log.versions import FORMAT
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.stream.deployment.definitions import Definitions
@@ -127,3 +127,14 @@ def test_a_backfill_after_an_upgrade_from_format_1_changes_no_total():
             rig.append(Backfill("shop", "run", record.loads))
     rig.command("shop", Backfilled(0))
     assert rig.events("shop") == before
+
+
+def test_format_1s_history_is_published_once_even_if_the_experiment_is_removed_at_once():
+    folder, rig = SAMPLES / "format-1", Rig(now=T0 + 3 * HOUR)
+    rig.stored = sample("checkpoint", folder)
+    rig.crash()
+    rig.append(Define("banner", 1_000, None))
+    changes = [(key, change.what) for key, change in rig.shard.outbox.changes]
+    assert {("shop", "declared"), ("banner", "declared")} <= set(changes)
+    rig.restart()
+    assert not rig.shard.outbox.changes

@@ -56,6 +56,8 @@ class _Format1Journal(Struct):
 def upgrade_format_1(experiment: Stored) -> dict[str, bytes]:
     """A decider's parts, from all the parts that format 1 stored for an experiment."""
     state = msgspec.msgpack.decode(experiment["state"], type=DeciderState)
+    # Format 1 had no history topic.
+    state.unpublished = state.history
     muted = msgspec.msgpack.decode(experiment["state"], type=_Format1Mutes).muted
     parts: Parts = {
         "state": msgspec.msgpack.encode(state),

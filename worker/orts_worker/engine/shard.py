@@ -48,6 +48,9 @@ class Shard:
         self.outbox = Outbox()
         self._scheduler = Scheduler(self.head, folders, steers)
         self.experiments: Mapping[str, Experiment] = self._scheduler.experiments
+        # An upgraded shard's history must go out even if its first record removes an experiment.
+        for key, experiment in self.experiments.items():
+            self.outbox.changes += [(key, change) for change in experiment.decider.take_history()]
         self._pieces = Assembly(folders.get(PIECES, {}))
         self._imports = Imports(self._scheduler, folders)
 
