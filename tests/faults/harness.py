@@ -224,6 +224,7 @@ class Faults:
         self._rng.choice([self._kafka.stop, self._kafka.kill])()
         wait_for(lambda: not any(worker.ready() for worker in self._run.workers), PATIENCE)
         self._kafka.start()
+        self._deployment.forget_readers()
 
     def redis_restart(self):
         self._run.feed()

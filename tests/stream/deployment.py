@@ -199,6 +199,12 @@ class Deployment:
         wait_for(caught_up, 60)
         return list(held)
 
+    def forget_readers(self):
+        """Have `read` start afresh. A client that has outlived its broker may never find a leader again."""
+        for consumer, _ in self._readers.values():
+            consumer.close()
+        self._readers.clear()
+
     def log_length(self):
         with Consumer(self._kafka | {"group.id": "unused"}) as consumer:
             shards = range(self.partitions("shard-log"))
