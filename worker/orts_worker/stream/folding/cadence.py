@@ -5,7 +5,8 @@ _SECONDS_PER_EXPERIMENT, _SECONDS_PER_BYTE = 1e-3, 5e-9
 # Checkpoints get about a tenth of the time.
 _REST_PER_SECOND_SPENT = 9
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 20.0
-# `report` reads the checkpoint, so one that holds a result waits for twice this at most.
+# `report` reads the checkpoint, so one that holds a result waits for twice this,
+# and a little longer just before the next result.
 _LONGEST_REST_BEFORE_A_RESULT = 2.5
 _WAIT_FOR_A_RESULT = 2.0
 
