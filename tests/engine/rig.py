@@ -138,7 +138,7 @@ class Rig:
     def export(self, key):
         self.checkpoint()
         parts = Checkpointer(self.stored).shard.export(key)
-        sources = [SourceTopic(topic, self.topic_id, []) for topic in self.partitions]
+        sources = [SourceTopic(topic, self.topic_id) for topic in self.partitions]
         return b"".join(export_blocks(Export(key, self.declared[key], parts, sources=sources)))
 
     def import_(self, data, *, finish=True, awaits_backfill=False):

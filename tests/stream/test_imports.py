@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 import time
 
 import pytest
@@ -103,3 +104,10 @@ def test_the_totals_after_an_import_are_those_of_the_undisturbed_run(deployment,
         for _ in range(2):
             new.run("import", backup, "--yes")
             assert totals(new) == expected
+
+    # With no worker, the import leaves the backfill to the user.
+    assert deployment.workers[0].stop() == 0
+    advice = deployment.run("import", backup, "--yes").stderr
+    deployment.start_worker()
+    deployment.run(*shlex.split(advice.rpartition("orts-worker ")[2]))
+    assert totals(deployment) == expected

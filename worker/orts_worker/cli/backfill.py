@@ -1,6 +1,5 @@
 """The command that counts events which the workers read too early, or in the wrong way."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -15,7 +14,6 @@ from orts_worker.stream import wall
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
-    from orts_worker.engine.exports import SourceTopic
     from orts_worker.stream.deployment.control import Control
 
 
@@ -37,9 +35,7 @@ def backfill(
     in_deployment(settings, lambda control: run_backfill(control, key, start), author=author(by, reason))
 
 
-async def run_backfill(
-    control: "Control", key: str, since: int, exported: Sequence["SourceTopic"] = ()
-) -> None:
+async def run_backfill(control: "Control", key: str, since: int) -> None:
     """Backfill with a progress bar, and say what came of it."""
     from orts_worker.stream.ingest.backfill import backfill
     from orts_worker.views.findings import backfill_command
@@ -49,11 +45,7 @@ async def run_backfill(
         task = bar.add_task("Reading the event topics", total=None)
         try:
             summary = await backfill(
-                control,
-                key,
-                since,
-                lambda done, total: bar.update(task, completed=done, total=total),
-                exported,
+                control, key, since, lambda done, total: bar.update(task, completed=done, total=total)
             )
         except Failure as failure:
             if isinstance(failure, InvalidInput) or not control.change_sent:

@@ -63,12 +63,12 @@ def import_(
     async def work(control: "Control") -> None:
         replacing = ", in place of the one that is there" if key in control.declared else ""
         confirm(f"Import {key} into {settings.name}{replacing}?", yes)
-        published, behind, same_topics = await import_experiment(control, exported)
+        published, behind = await import_experiment(control, exported)
         print(f"{key}: imported")
         if not published:
             tell_no_worker()
         if behind and published:
-            await run_backfill(control, key, exported.time, same_topics)
+            await run_backfill(control, key, exported.time)
         elif behind:
             tell(
                 "It then closes no batch until you add the events that this deployment has already read: "

@@ -28,11 +28,10 @@ _P = TypeVar("_P", bound=Part)
 
 
 class SourceTopic(Struct):
-    """An event topic, with Kafka's id of it and the offset up to which each partition had been read."""
+    """An event topic, with Kafka's id of it, by which an import knows whether the export's offsets hold."""
 
     name: str
     id: str
-    offsets: list[int]
 
 
 @dataclass

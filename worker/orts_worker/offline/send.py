@@ -12,9 +12,7 @@ import polars as pl
 from msgspec import UNSET
 from rich.progress import Progress
 
-from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.schedule import GOAL_NUMBER
-from orts_worker.engine.head import folder_of
 from orts_worker.messages import native
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import Failure, InvalidInput
@@ -167,13 +165,12 @@ async def _final_in_format_1(control: Control, shards: Iterable[int]) -> dict[st
 
 
 async def _final_until(control: Control, key: str, in_format_1: Mapping[str, int]) -> int:
-    """The time before which no event can count any more. It reads one field, since a shard may be huge."""
+    """The time before which no event can count any more."""
     if key in in_format_1:
         return in_format_1[key]
-    store, folder = control.stores[control.shard_of(key)], folder_of(key)
-    field = f"{folder}/enrolment"
-    if stored := await store.read_folder(folder, lambda sizes: sizes.keys() & {field}):
-        return msgspec.msgpack.decode(stored[field], type=Enrolment).schedule.final[GOAL_NUMBER]
+    if enrolment := await control.enrolment(key):
+        return enrolment.schedule.final[GOAL_NUMBER]
+    store = control.stores[control.shard_of(key)]
     # No worker has taken it up yet. It will start with the batches that event time has not made final.
     definition, event_time = control.declared[key].definition, (await store.watermark()).time or 0
     ripe = event_time - definition.window_us - definition.grace_us - definition.lateness_us

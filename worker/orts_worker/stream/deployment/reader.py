@@ -19,6 +19,7 @@ from orts_worker.stream.deployment.store import Store
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
+    from orts_worker.counting.enrolment import Enrolment
     from orts_worker.engine.shard import Shard
 
 Offsets = list[tuple[str, int, int]]
@@ -66,6 +67,16 @@ class DeploymentReader:
         state, _, _ = await self.stores[number].read()
         return Checkpointer(state).shard
 
+    async def enrolment(self, key: str) -> "Enrolment | None":
+        """An experiment's checkpointed enrolment. It reads one field, since a shard may be huge."""
+        from orts_worker.counting.enrolment import Enrolment
+        from orts_worker.engine.head import folder_of
+
+        store, folder = self.stores[self.shard_of(key)], folder_of(key)
+        field = f"{folder}/enrolment"
+        stored = await store.read_folder(folder, lambda sizes: sizes.keys() & {field})
+        return msgspec.msgpack.decode(stored[field], type=Enrolment) if stored else None
+
     async def closed_batches(self, key: str) -> list[ClosedBatch]:
         """The highest revision of each of the experiment's audit messages."""
         latest: dict[object, ClosedBatch] = {}
@@ -79,7 +90,7 @@ class DeploymentReader:
         """Every change that was ever made under this key, oldest first."""
         decode = msgspec.json.Decoder(Change).decode
         published = map(decode, await self._messages(self.settings.history_topic, key))
-        # Changes from before there was a history topic are only in the allocation.
+        # Changes that an import brought from another deployment are only in the allocation.
         recent = [change for each in (await self.allocations([key])).values() for change in each.history]
         # A crash can repeat a message.
         return sorted(dict.fromkeys([*published, *recent]), key=lambda change: change.time)

@@ -26,8 +26,6 @@ class Imported(NamedTuple):
 
     published: bool
     awaits_backfill: bool
-    # The export's topics that are also this Kafka's.
-    same_topics: list[SourceTopic]
 
 
 async def export_experiment(control: Control, key: str) -> Export[Part]:
@@ -41,11 +39,7 @@ async def export_experiment(control: Control, key: str) -> Export[Part]:
             f"no worker has taken up {key!r} yet, so it has no state; start one with `orts-worker run`"
         )
     watermark, ids = shard.head.watermark, control.deployment.topic_ids if control.deployment else {}
-    sources = [
-        SourceTopic(name, ids[name], [source.position or 0 for source in topic.sources])
-        for name, topic in watermark.topics.items()
-        if name in ids
-    ]
+    sources = [SourceTopic(name, ids[name]) for name in watermark.topics if name in ids]
     return Export(key, declaration, shard.export(key), min(watermark.time or 0, began), sources)
 
 
@@ -65,8 +59,8 @@ async def import_experiment(control: Control, export: Export[bytes]) -> Imported
     existing = control.declared.get(key)
     born = existing.born if existing else _BORN_OF_IMPORT
     ids = await control.topic_ids(topic.name for topic in export.sources if topic.name in control.partitions)
-    same = [topic for topic in export.sources if ids.get(topic.name) == topic.id]
-    whole = Import(control.definitions.end - 1, born, dict(export.parts), same_topics=[t.name for t in same])
+    same = [topic.name for topic in export.sources if ids.get(topic.name) == topic.id]
+    whole = Import(control.definitions.end - 1, born, dict(export.parts), same_topics=same)
     rows, action = split_import(key, whole, secrets.token_hex(8))
     ahead = 0
     for record in rows:
@@ -80,7 +74,7 @@ async def import_experiment(control: Control, export: Export[bytes]) -> Imported
     await _await_shard(control, shard, control.authored_command(key, action))
     if published := await declare(control, {key: replace(export.declaration, born=born)}):
         await control.finish_import(key)
-    return Imported(published, action.awaits_backfill, same)
+    return Imported(published, action.awaits_backfill)
 
 
 async def _await_shard(control: Control, shard: int, command: Command) -> None:

@@ -5,15 +5,14 @@ Each event keeps its partition and offset, by which the shard knows one that it 
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from orts_worker.connections.record_batches import RecordBatches
-from orts_worker.counting.coverage import Ranges, offset_range
-from orts_worker.engine.exports import SourceTopic
+from orts_worker.counting.coverage import Coverage, Ranges, offset_range
 from orts_worker.engine.log.records import Backfill, Backfilled, Load, Sync
 from orts_worker.engine.router import Router
 from orts_worker.messages.errors import Failure
@@ -51,12 +50,10 @@ class BackfillSummary:
     reply: str = ""
 
 
-async def backfill(
-    control: Control, key: str, since: int, on_progress: OnProgress, exported: Sequence[SourceTopic] = ()
-) -> BackfillSummary:
+async def backfill(control: Control, key: str, since: int, on_progress: OnProgress) -> BackfillSummary:
     """Send the experiment the records from `since` on, and return once the result is published.
 
-    It also sends those past the `exported` offsets, to which a producer may have given older timestamps.
+    After an import it also sends all past the export's offsets, whatever timestamps their producer gave them.
     """
     router = Router(1)
     router.declare(key, control.declaration(key))
@@ -69,6 +66,7 @@ async def backfill(
     seen = await control.event_ends()
     await control.command(key, Sync(), seen)
     ends = {TopicPartition(topic, partition): end for topic, partition, end in seen}
+    coverage = enrolment.coverage if (enrolment := await control.enrolment(key)) else Coverage()
 
     summary, feed = BackfillSummary(), _Feed(control, key)
     async with open_consumer(
@@ -76,7 +74,7 @@ async def backfill(
         packed=True,
         fetch_max_wait_ms=20,
     ) as consumer:
-        starts = await _rewind(consumer, ends, since, exported, summary)
+        starts = await _rewind(consumer, ends, since, coverage, summary)
         left = await _unread(consumer, ends)
         total = sum(left.values())
         while left:
@@ -86,6 +84,8 @@ async def backfill(
                 batches.offsets = range(batches.offsets.start, ends[batches.partition])
             loads = _route(wanted, decoders, router, summary)
             left = await _unread(consumer, ends)
+            # The consumer has moved past a damaged batch and those after it, of which nothing was counted.
+            left |= {b.partition: ends[b.partition] - b.offsets.stop for b in wanted if b.damage}
             if loads or not left:
                 await feed.send(loads, _covered(starts, ends, left))
             for batches in wanted:
@@ -122,7 +122,7 @@ async def _rewind(
     consumer: AIOKafkaConsumer,
     ends: _Offsets,
     since: int,
-    exported: Sequence[SourceTopic],
+    coverage: Coverage,
     summary: BackfillSummary,
 ) -> dict[TopicPartition, int]:
     """Go to each partition's first record that is wanted, and return those offsets."""
@@ -130,12 +130,12 @@ async def _rewind(
         return {}
     consumer.assign(list(ends))
     firsts = await consumer.offsets_for_times(dict.fromkeys(ends, since // MILLISECOND))
-    resumes = {TopicPartition(each.name, n): at for each in exported for n, at in enumerate(each.offsets)}
     starts = {}
     for partition, earliest in (await consumer.beginning_offsets(list(ends))).items():
         first = firsts[partition]
         start = first.offset if first else ends[partition]
-        starts[partition] = min(start, max(earliest, resumes.get(partition, start)))
+        exported = coverage.export_end(*partition)
+        starts[partition] = start if exported is None else min(start, max(earliest, exported))
         consumer.seek(partition, starts[partition])
         # With no earlier record left to look at, there is no telling how recent the deleted ones were.
         if 0 < earliest >= start:
