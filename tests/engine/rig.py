@@ -138,7 +138,7 @@ class Rig:
     def export(self, key):
         self.checkpoint()
         parts = Checkpointer(self.stored).shard.export(key)
-        sources = [SourceTopic(topic, self.topic_id) for topic in self.partitions]
+        sources = [SourceTopic(topic, self.topic_id, []) for topic in self.partitions]
         return b"".join(export_blocks(Export(key, self.declared[key], parts, sources=sources)))
 
     def import_(self, data, *, finish=True, awaits_backfill=False):
@@ -146,7 +146,7 @@ class Rig:
         if existing := self.declared.get(export.experiment):
             born = existing.born
         whole = Import(len(self.log) - 1, born, export.parts, awaits_backfill)
-        whole.same_topics = [topic.name for topic in export.sources if topic.id == self.topic_id]
+        whole.end.offsets = {each.name: each.offsets for each in export.sources if each.id == self.topic_id}
         rows, action = split_import(export.experiment, whole, f"import{len(self.log)}")
         for record in rows:
             self.append(record)

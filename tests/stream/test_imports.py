@@ -12,7 +12,7 @@ from orts_worker.stream.deployment.control import open_control
 from orts_worker.stream.deployment.transfer import import_experiment
 from orts_worker.stream.settings import Settings
 from tests.engine.rig import Rig, load_export, visitors
-from tests.plain import HOUR, T0, conversion, exposure
+from tests.plain import HOUR, T0, conversion, counts, exposure
 from tests.servers import wait_for
 from tests.stream.deployment import Deployment
 
@@ -111,3 +111,32 @@ def test_the_totals_after_an_import_are_those_of_the_undisturbed_run(deployment,
     deployment.start_worker()
     deployment.run(*shlex.split(advice.rpartition("orts-worker ")[2]))
     assert totals(deployment) == expected
+
+
+def test_counts_stamped_before_the_export_survive_imports_that_had_no_backfill(deployment, servers, tmp_path):
+    def produce(start):
+        message = json.dumps(counts("banner", start, A=(100, 5), B=(100, 9)))
+        producer.produce(deployment.topic("events"), message, timestamp=start)
+        assert producer.flush(60) == 0
+
+    def exposures():
+        return deployment.status("banner")["arms"]["A"]["exposures"]
+
+    producer, backup = Producer({"bootstrap.servers": servers.kafka}), tmp_path / "banner.orts"
+    start = (int(time.time() * 1000) // HOUR - 5) * HOUR
+    deployment.event_topics(events=1)
+    deployment.apply({"banner": {"arms": ["A", "B"], "input": "counts"}})
+    produce(start)
+    worker = deployment.start_worker()
+    wait_for(lambda: deployment.batches("banner"), 60)
+    backup.write_bytes(deployment.run("export", "banner", text=False).stdout)
+    produce(start - HOUR)
+    wait_for(lambda: exposures() == 200, 60)
+    assert worker.stop() == 0
+
+    assert "orts-worker backfill" in deployment.run("import", backup, "--yes").stderr
+    deployment.start_worker()
+    backup.write_bytes(deployment.run("export", "banner", text=False).stdout)
+    assert exposures() == 100
+    deployment.run("import", backup, "--yes")
+    assert exposures() == 200

@@ -257,11 +257,11 @@ def _has_a_fate(conversions: Table, conversion: Index, owner: Column, terms: Cou
     generation, since = conversions["generation"].take(conversion), terms.shares_from.take(owner)
     if "copy" in conversions:
         since = np.where(conversions["copy"].take(conversion), terms.generation.take(owner), since)
-    unsettled = conversions["time"].take(conversion) >= terms.horizon.take(owner)
-    if not unsettled.all():
-        unsettled |= conversions["arriving"].take(conversion) != 0
-        unsettled |= generation >= terms.importing_from.take(owner)
-    has_one: Mask = unsettled & (generation >= since)
+    amendable = conversions["time"].take(conversion) >= terms.horizon.take(owner)
+    if not amendable.all():
+        amendable |= conversions["arriving"].take(conversion) != 0
+        amendable |= generation >= terms.importing_from.take(owner)
+    has_one: Mask = amendable & (generation >= since)
     return has_one
 
 

@@ -87,14 +87,6 @@ class Coverage(Struct, omit_defaults=True):
     def until(self, topic: str) -> int:
         return self.inherited_until.get(topic, self.inherited_until.get("", -1))
 
-    def export_end(self, topic: str, partition: int) -> int | None:
-        """The offset up to which an export had read, while that is known and the shard has not caught up."""
-        if self.inherited is None or topic not in self.inherited_until:
-            return None
-        first, stop = offset_range(partition, 0)
-        own = without({topic: [first, stop]}, self.inherited)
-        return _bounds(own, topic)[-2] - first if own else None
-
     def is_inherited(self, topic: str, rows: Rows) -> Mask:
         return _holds(self.inherited or {}, topic, rows["row"]) | (rows["time"] <= self.until(topic))
 

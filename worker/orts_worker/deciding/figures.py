@@ -126,11 +126,11 @@ def arm_figures(
         level = _trusted_movement(levels)
         for arm, history in findings.estimates.items():
             if arm != reference:
-                cells, shared = history.series().beside(levels)
-                contrast = cells.minus(shared)
+                estimates, shared = history.series().beside(levels)
+                contrast = estimates.minus(shared)
                 _add_last_batch(arms[arm], contrast, findings.last)
                 if own_level := level if shared is levels else _trusted_movement(shared):
-                    moved = None if cells.thin() else contrast.movement()
+                    moved = None if estimates.thin() else contrast.movement()
                     _add_movement(arms[arm], own_level, moved, linked[arm][1] if arm in linked else None)
     return arms
 

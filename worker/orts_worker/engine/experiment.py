@@ -210,7 +210,8 @@ class Experiment:
     def end_backfill(self, backfill: Backfilled, now: int) -> str:
         state, since = self.state, backfill.since
         done = f"backfilled from {format_time(since) if since else 'the start'}"
-        state.held_until, state.awaits_backfill, self.undecided = None, False, True
+        state.held_until = state.missing_from = None
+        state.awaits_backfill, self.undecided = False, True
         if not self.batches:
             return done
         self.batches.extend_metrics(max(since, backfill.whole_from))

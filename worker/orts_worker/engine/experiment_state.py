@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.watermark import Periods
 from orts_worker.engine.amending import Gathering
-from orts_worker.engine.log.records import Declaration
+from orts_worker.engine.log.records import Declaration, ExportEnd
 from orts_worker.messages.outputs import ArmCounts, EventCounts
 
 
@@ -37,6 +37,8 @@ class State(Struct):
     # Until this time of the log a backfill is under way, so nothing is amended or made final.
     held_until: int | None = None
     awaits_backfill: bool = False
+    # From an import until its backfill ends, whoever runs that.
+    missing_from: ExportEnd | None = None
     # Whether some rows of an import have yet to be counted. Until they are, the tallies are not read.
     importing: bool = False
 

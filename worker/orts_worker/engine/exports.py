@@ -28,10 +28,11 @@ _P = TypeVar("_P", bound=Part)
 
 
 class SourceTopic(Struct):
-    """An event topic, with Kafka's id of it, by which an import knows whether the export's offsets hold."""
+    """An event topic, with Kafka's id of it and the offset up to which each partition had been read."""
 
     name: str
     id: str
+    offsets: list[int]
 
 
 @dataclass

@@ -60,10 +60,10 @@ class _OldJoin(Struct):
     counts: EventCounts
 
 
-def upgrade_shard(folders: Mapping[str, Stored]) -> tuple[Join, dict[str, Stored]]:
+def upgrade_shard(folders: Mapping[str, Stored], now: int) -> tuple[Join, dict[str, Stored]]:
     """The shard's join, and each experiment's parts."""
     conversions = {goal: stored.values() for goal, stored in of_kind(_GOAL, folders).items()}
-    return _upgrade(of_kind(EXPERIMENT, folders), conversions, folders.get(_LINKS, {}).values())
+    return _upgrade(of_kind(EXPERIMENT, folders), conversions, folders.get(_LINKS, {}).values(), now)
 
 
 def upgrade_export(key: str, parts: Stored) -> Stored:
@@ -73,13 +73,16 @@ def upgrade_export(key: str, parts: Stored) -> Stored:
     stored = within("experiment", parts)
     goal = msgspec.msgpack.decode(stored["state"], type=_OldExperiment).declaration.definition.goal
     shared = [[parts[name]] if name in parts else [] for name in ("conversions", _LINKS)]
-    join, experiments = _upgrade({key: stored}, {goal or "": shared[0]}, shared[1])
+    join, experiments = _upgrade({key: stored}, {goal or "": shared[0]}, shared[1], NEVER)
     counting = export_counting(join, key, read={}) if key in join.enrolments else {}
     return under("experiment", experiments[key]) | {name: dump(part) for name, part in counting.items()}
 
 
 def _upgrade(
-    experiments: Mapping[str, Stored], conversions: Mapping[str, Iterable[bytes]], links: Iterable[bytes]
+    experiments: Mapping[str, Stored],
+    conversions: Mapping[str, Iterable[bytes]],
+    links: Iterable[bytes],
+    now: int,
 ) -> tuple[Join, dict[str, Stored]]:
     join = Join({}, {})
     old = {key: msgspec.msgpack.decode(own["state"], type=_OldExperiment) for key, own in experiments.items()}
@@ -105,7 +108,7 @@ def _upgrade(
         _add_units(join, enrolment, state, within("join", experiments[key]))
         # Its totals stand for these conversions. A backfill would find those of closed batches late.
         if (goal := enrolment.goals()[0]) in latest:
-            enrolment.coverage.inherited_until = {"": latest[goal]}
+            enrolment.coverage.inherited_until = {"": min(latest[goal], now)}
     join.take_noticed()
     return join, {key: _experiment(old[key], own, joins.get(key)) for key, own in experiments.items()}
 

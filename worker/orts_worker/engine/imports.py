@@ -80,11 +80,13 @@ class Imports:
             raise InvalidInput("nothing was done: the import stood still for too long; run it again")
         parts = format_1.upgrade_export(key, action.parts)
         if counting := within("counting", parts):
-            begin_import(scheduler.join, key, counting["state"], action.same_topics, head.watermark.read())
+            same_topics = list(action.end.offsets)
+            begin_import(scheduler.join, key, counting["state"], same_topics, head.watermark.read())
         scheduler.replace(key, experiment := scheduler.open(key, within("experiment", parts)))
         state = experiment.state
         state.declaration = replace(state.declaration, born=action.born)
         state.awaits_backfill, state.held_until = action.awaits_backfill and bool(counting), None
+        state.missing_from = action.end if action.awaits_backfill else None
         head.revisions[key] = max(head.revisions.get(key, -1), action.revision)
         head.version = max(head.version, state.published.version)
         for arm in self._progress[run].disabled if run in self._progress else ():

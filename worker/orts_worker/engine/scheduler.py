@@ -60,7 +60,7 @@ class Scheduler:
         self._obsolete: list[str] = []
         experiments = of_kind(EXPERIMENT, folders)
         if folders and JOIN not in folders:
-            self.join, experiments = format_1.upgrade_shard(folders)
+            self.join, experiments = format_1.upgrade_shard(folders, head.now)
             self._obsolete, self.unsaved = list(folders), set(experiments)
         else:
             stored = {key: own["enrolment"] for key, own in experiments.items() if "enrolment" in own}

@@ -48,9 +48,7 @@ class Shard:
         self.outbox = Outbox()
         self._scheduler = Scheduler(self.head, folders, steers)
         self.experiments: Mapping[str, Experiment] = self._scheduler.experiments
-        # An upgraded shard's history must go out even if its first record removes an experiment.
-        for key, experiment in self.experiments.items():
-            self.outbox.changes += [(key, change) for change in experiment.decider.take_history()]
+        self._owing_history = [key for key, own in self.experiments.items() if own.decider.state.unpublished]
         self._pieces = Assembly(folders.get(PIECES, {}))
         self._imports = Imports(self._scheduler, folders)
 
@@ -75,6 +73,10 @@ class Shard:
         """
         head = self.head
         head.now = max(head.now, timestamp)
+        # What an upgrade left unpublished must go out even if this record removes its experiment.
+        while self._owing_history:
+            decider = self._scheduler.visit(key := self._owing_history.pop()).decider
+            self.outbox.changes += [(key, change) for change in decider.take_history()]
         match record:
             case Piece():
                 if whole := self._pieces.add(record, head.now):

@@ -12,6 +12,7 @@ import polars as pl
 from msgspec import UNSET
 from rich.progress import Progress
 
+from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.schedule import GOAL_NUMBER
 from orts_worker.messages import native
 from orts_worker.messages.definitions import Definition
@@ -168,7 +169,7 @@ async def _final_until(control: Control, key: str, in_format_1: Mapping[str, int
     """The time before which no event can count any more."""
     if key in in_format_1:
         return in_format_1[key]
-    if enrolment := await control.enrolment(key):
+    if enrolment := await control.stored_part(key, "enrolment", Enrolment):
         return enrolment.schedule.final[GOAL_NUMBER]
     store = control.stores[control.shard_of(key)]
     # No worker has taken it up yet. It will start with the batches that event time has not made final.

@@ -91,6 +91,14 @@ class ImportedRows(Struct, tag=True):
     data: bytes
 
 
+class ExportEnd(Struct):
+    """Where an export's events end, and so where the backfill after its import begins."""
+
+    time: int = 0
+    # Each partition's, for the event topics that are the very ones which the export had read.
+    offsets: dict[str, list[int]] = {}
+
+
 class Import(Struct, tag=True):
     """Put an exported experiment in place of any with its key."""
 
@@ -101,8 +109,7 @@ class Import(Struct, tag=True):
     awaits_backfill: bool = False
     run: str = ""
     sent_ahead: int = 0
-    # The event topics that are the very ones which the export had read, so that its offsets hold.
-    same_topics: list[str] = []
+    end: ExportEnd = field(default_factory=ExportEnd)
 
 
 class Backfill(Struct, tag=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 from aiokafka import TopicPartition
@@ -19,10 +19,10 @@ from orts_worker.stream.deployment.store import Store
 from orts_worker.stream.settings import Settings
 
 if TYPE_CHECKING:
-    from orts_worker.counting.enrolment import Enrolment
     from orts_worker.engine.shard import Shard
 
 Offsets = list[tuple[str, int, int]]
+_Part = TypeVar("_Part")
 
 
 class DeploymentReader:
@@ -67,15 +67,14 @@ class DeploymentReader:
         state, _, _ = await self.stores[number].read()
         return Checkpointer(state).shard
 
-    async def enrolment(self, key: str) -> "Enrolment | None":
-        """An experiment's checkpointed enrolment. It reads one field, since a shard may be huge."""
-        from orts_worker.counting.enrolment import Enrolment
+    async def stored_part(self, key: str, name: str, kind: type[_Part]) -> _Part | None:
+        """One part of an experiment's last checkpoint, without the rest of its shard, which may be huge."""
         from orts_worker.engine.head import folder_of
 
         store, folder = self.stores[self.shard_of(key)], folder_of(key)
-        field = f"{folder}/enrolment"
+        field = f"{folder}/{name}"
         stored = await store.read_folder(folder, lambda sizes: sizes.keys() & {field})
-        return msgspec.msgpack.decode(stored[field], type=Enrolment) if stored else None
+        return msgspec.msgpack.decode(stored[field], type=kind) if stored else None
 
     async def closed_batches(self, key: str) -> list[ClosedBatch]:
         """The highest revision of each of the experiment's audit messages."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from orts_worker.counting.parts import Part
 from orts_worker.engine.exports import Export, SourceTopic
 from orts_worker.engine.imports import split_import
-from orts_worker.engine.log.records import Command, Import, Sync
+from orts_worker.engine.log.records import Command, ExportEnd, Import, Sync
 from orts_worker.messages.errors import Failure
 from orts_worker.stream import wall
 from orts_worker.stream.deployment.control import Control, NoWorker, new_command
@@ -39,8 +39,13 @@ async def export_experiment(control: Control, key: str) -> Export[Part]:
             f"no worker has taken up {key!r} yet, so it has no state; start one with `orts-worker run`"
         )
     watermark, ids = shard.head.watermark, control.deployment.topic_ids if control.deployment else {}
-    sources = [SourceTopic(name, ids[name]) for name in watermark.topics if name in ids]
-    return Export(key, declaration, shard.export(key), min(watermark.time or 0, began), sources)
+    read = {name: [each.position or 0 for each in topic.sources] for name, topic in watermark.topics.items()}
+    time = min(watermark.time or 0, began)
+    # An import that has had no backfill yet holds no more than its own export did.
+    if end := shard.experiments[key].state.missing_from:
+        read, time = read | end.offsets, min(time, end.time)
+    sources = [SourceTopic(name, ids[name], offsets) for name, offsets in read.items() if name in ids]
+    return Export(key, declaration, shard.export(key), time, sources)
 
 
 async def _needs_backfill(control: Control, key: str) -> bool:
@@ -59,8 +64,8 @@ async def import_experiment(control: Control, export: Export[bytes]) -> Imported
     existing = control.declared.get(key)
     born = existing.born if existing else _BORN_OF_IMPORT
     ids = await control.topic_ids(topic.name for topic in export.sources if topic.name in control.partitions)
-    same = [topic.name for topic in export.sources if ids.get(topic.name) == topic.id]
-    whole = Import(control.definitions.end - 1, born, dict(export.parts), same_topics=same)
+    same = {topic.name: topic.offsets for topic in export.sources if ids.get(topic.name) == topic.id}
+    whole = Import(control.definitions.end - 1, born, dict(export.parts), end=ExportEnd(export.time, same))
     rows, action = split_import(key, whole, secrets.token_hex(8))
     ahead = 0
     for record in rows:

@@ -12,7 +12,8 @@ import msgspec
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from orts_worker.connections.record_batches import RecordBatches
-from orts_worker.counting.coverage import Coverage, Ranges, offset_range
+from orts_worker.counting.coverage import Ranges, offset_range
+from orts_worker.engine.experiment_state import State
 from orts_worker.engine.log.records import Backfill, Backfilled, Load, Sync
 from orts_worker.engine.router import Router
 from orts_worker.messages.errors import Failure
@@ -66,7 +67,8 @@ async def backfill(control: Control, key: str, since: int, on_progress: OnProgre
     seen = await control.event_ends()
     await control.command(key, Sync(), seen)
     ends = {TopicPartition(topic, partition): end for topic, partition, end in seen}
-    coverage = enrolment.coverage if (enrolment := await control.enrolment(key)) else Coverage()
+    state = await control.stored_part(key, "state", State)
+    exported = state.missing_from.offsets if state and state.missing_from else {}
 
     summary, feed = BackfillSummary(), _Feed(control, key)
     async with open_consumer(
@@ -74,7 +76,7 @@ async def backfill(control: Control, key: str, since: int, on_progress: OnProgre
         packed=True,
         fetch_max_wait_ms=20,
     ) as consumer:
-        starts = await _rewind(consumer, ends, since, coverage, summary)
+        starts = await _rewind(consumer, ends, since, exported, summary)
         left = await _unread(consumer, ends)
         total = sum(left.values())
         while left:
@@ -122,7 +124,7 @@ async def _rewind(
     consumer: AIOKafkaConsumer,
     ends: _Offsets,
     since: int,
-    coverage: Coverage,
+    exported: Mapping[str, list[int]],
     summary: BackfillSummary,
 ) -> dict[TopicPartition, int]:
     """Go to each partition's first record that is wanted, and return those offsets."""
@@ -130,12 +132,12 @@ async def _rewind(
         return {}
     consumer.assign(list(ends))
     firsts = await consumer.offsets_for_times(dict.fromkeys(ends, since // MILLISECOND))
+    resumes = {TopicPartition(topic, n): at for topic, own in exported.items() for n, at in enumerate(own)}
     starts = {}
     for partition, earliest in (await consumer.beginning_offsets(list(ends))).items():
         first = firsts[partition]
         start = first.offset if first else ends[partition]
-        exported = coverage.export_end(*partition)
-        starts[partition] = start if exported is None else min(start, max(earliest, exported))
+        starts[partition] = min(start, max(earliest, resumes.get(partition, start)))
         consumer.seek(partition, starts[partition])
         # With no earlier record left to look at, there is no telling how recent the deleted ones were.
         if 0 < earliest >= start:
