@@ -126,7 +126,7 @@ def steered(runs: int = 40) -> Iterator[str]:
 def slumps(runs: int = 40) -> Iterator[str]:
     yield f"Of {runs} runs of 300 hours beside a partly broken reference, under a daily cycle, those in which"
     yield "a healthy arm was disabled, and the mean hours for which it was held"
-    for left in 0.5, 0.75, 0.85:
+    for left in 0.5, 0.75, 0.8, 0.85:
         for turn in 0, 2, 5, 100:
             rng, broken = np.random.default_rng([SEED, turn]), (left, 1)
             story = Story((1, 1), (1, 1), turn, broken, broken, cycle=0.3, hours=300)

@@ -143,10 +143,20 @@ def test_a_fall_too_slight_to_prove_still_earns_an_arm_its_margin():
         assert shop.disabled == []
 
 
-@pytest.mark.parametrize("refunded", [1, 1.25])
-def test_an_ordinary_steady_lead_in_sales_excuses_nothing(refunded):
+@pytest.mark.parametrize("left", [0.8, 0.85])
+@pytest.mark.parametrize("healthy_hours", [0, 2])
+def test_a_slight_fall_that_looks_like_an_ordinary_lead_is_a_breach_that_disables_no_arm(left, healthy_hours):
+    shop = Shop(arms=("A", "B"))
+    shop.trade(healthy_hours)
+    figures = shop.trade(60, {"A": left})
+    assert (shop.disabled, figures.held + figures.excused) == ([], ["B"])
+    assert shop.allocation.advice.winner is None
+
+
+@pytest.mark.parametrize(("refunded", "hours"), [(1.25, 4), (1.08, 60)])
+def test_an_ordinary_lead_in_sales_earns_no_margin_on_top_of_itself(refunded, hours):
     shop = Shop()
-    shop.trade(40 if refunded == 1 else 4, {"B": 1.2}, {"B": refunded})
+    shop.trade(hours, {"B": 1.2}, {"B": refunded})
     assert shop.disabled == ["B"]
 
 

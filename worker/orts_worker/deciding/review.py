@@ -1,7 +1,7 @@
 """A second look at an arm that seems to be beyond a guard's margin, since the reference may be broken.
 
 A reference that loses sales loses their refunds too. So the guard's bets are placed again, on its whole
-record, with an allowance for any gap in conversions that is new or wide.
+record, with an allowance for the arm's lead in conversions.
 """
 
 from collections.abc import Collection, Sequence
@@ -81,7 +81,8 @@ class Review(Struct):
     ) -> None:
         """The guard's running bets are `finer` than spans, so they stand wherever nothing is allowed for."""
         ratio = self.terms.ratio
-        tolerated, explained = ratio * gaps.excuse, ratio * np.maximum(gaps.excuse, gaps.doubt)
+        tolerated = ratio * gaps.excuse
+        explained = np.max([tolerated, ratio * gaps.doubt, gaps.lead], axis=0)
         again = judge(self._bets(sums, tolerated, explained), arm_count)
         found, name = (finer, arm) if finer and tolerated.max() == ratio else (again, _TOLERATED)
         if name in found.beyond and (_EXPLAINED in again.beyond or (explained == tolerated).all()):

@@ -20,29 +20,31 @@ from orts_worker.bandit.inputs import Array
 _GAP, _CHANGE, _SLUMP = 2.0, 3.5, 4.5
 # An arm is taken to convert less than the reference as a rule only by what is beyond so many more.
 _ERRORS = 3.0
-# A steady gap is an ordinary win, and no sign of a broken reference, once it is shown to be under this.
+# A steady gap earns an arm no margin on top of itself once it is shown to be under this.
 _WIDE = 1.3
 
 
 class Gaps(NamedTuple):
     """The arm's conversion rate over the reference's in each span, or 1 where nothing is allowed for."""
 
-    # Where the gap is new or wide, so that the reference may be broken.
+    # Everywhere, since a reference that was broken from the start looks just like a better arm.
+    lead: Array
+    # Where the gap is new or wide, so that the reference may well be broken.
     doubt: Array
     # Where it says nothing of the arm as it is: in a slump, or a wider gap that is over.
     excuse: Array
     slumping: bool
 
     def within(self, spans: NDArray[np.bool_]) -> "Gaps":
-        return Gaps(self.doubt[spans], self.excuse[spans], self.slumping)
+        return Gaps(self.lead[spans], self.doubt[spans], self.excuse[spans], self.slumping)
 
 
 def find_gaps(sums: Array) -> Gaps:
     """Read an arm's sums of conversions, by span and column."""
-    (doubt, excuse), slumping = np.ones((2, len(sums))), False
+    (lead, doubt, excuse), slumping = np.ones((3, len(sums))), False
     compared = np.flatnonzero(sums[:, WEIGHT])
     if not len(compared):
-        return Gaps(doubt, excuse, slumping)
+        return Gaps(lead, doubt, excuse, slumping)
     if len(compared) > 1:
         earlier, later = sums[compared[:-1]].cumsum(axis=0), sums[compared[:0:-1]].cumsum(axis=0)[::-1]
         changes = _change(earlier, later) * (_ratio(later) > _ratio(earlier))
@@ -54,6 +56,7 @@ def find_gaps(sums: Array) -> Gaps:
     usual = stretches[0]
     for stretch, (first, end) in zip(stretches, pairwise(cuts), strict=True):
         spans, ratio = compared[first:end], float(_ratio(stretch))
+        lead[spans] = ratio
         if ratio >= _WIDE or _deviance(stretch, _WIDE) < _GAP**2:
             doubt[spans] = np.maximum(doubt[spans], _shown(stretch))
         (_, rates), (units, usual_rates) = sizes_and_means(stretch), sizes_and_means(usual)
@@ -65,7 +68,7 @@ def find_gaps(sums: Array) -> Gaps:
         if _is_wider(stretch, stretches[-1]):
             excuse[spans] = _shown(stretch)
         usual = max(usual, stretch, key=lambda each: each[LOOKS])
-    return Gaps(doubt, excuse, slumping)
+    return Gaps(lead, doubt, excuse, slumping)
 
 
 def _shown(sums: Array) -> float:
