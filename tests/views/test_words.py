@@ -12,13 +12,14 @@ from rich.console import Console
 
 from orts_worker.counting.watermark import Watermark
 from orts_worker.deciding.actions import Disable, Exclude
-from orts_worker.messages.outputs import Advice, Checks, EventCounts, Forecast, Interval
+from orts_worker.messages.outputs import Advice, ArmFigures, Checks, EventCounts, Forecast, Interval
 from orts_worker.messages.times import SECOND, from_datetime
 from orts_worker.views import formats, html, terminal
 from orts_worker.views.findings import findings
 from orts_worker.views.overview import Listing, OverviewRow
 from orts_worker.views.progress import next_close
 from orts_worker.views.verdict import verdict
+from tests.plain import T0, counts
 from tests.views.shop import CHECKOUT, allocation_of, checkout_hour, run, steady
 
 HOUR, DAY = 3_600, 86_400
@@ -52,6 +53,80 @@ def test_a_winner_comes_with_its_command_and_no_certainty(won):
         f"Its conversion rate is {won.arms['B'].lift.estimate:.1%} above that of “A”",
         "orts-worker conclude 'it'\"'\"'s $on' --winner B",
     )
+
+
+@pytest.mark.parametrize(
+    ("rates", "settings", "leader", "other", "why"),
+    [
+        ({"A": 0.04, "B": 0.054}, {}, "B", "A", "That range includes 0, so it may be no better."),
+        ({"A": 0.054, "B": 0.04}, {"better": "lower"}, "B", "A", "lower is better. That range includes 0"),
+        ({"A": 0.054, "B": 0.04}, {}, "A", "B", "The likely range of the lift includes 0 for “B”."),
+    ],
+)
+def test_a_high_chance_is_no_proof_while_the_range_includes_zero(rates, settings, leader, other, why):
+    allocation = allocation_of(run("e", steady("e", range(4), 1_000, **rates), **settings), "e")
+    assert allocation.arms[leader].p_best > 0.998
+    headline = f"“{leader}” leads, but is not shown to be better than “{other}”."
+    told(allocation, headline, why, "The range is the stricter test")
+
+
+@pytest.mark.parametrize(("rates", "leader"), [({"A": 0.04, "B": 0.06}, "B"), ({"A": 0.06, "B": 0.04}, "A")])
+def test_a_lead_that_the_lifts_bear_out_is_not_doubted(rates, leader):
+    said = verdict(allocation_of(run("e", steady("e", range(3), **rates)), "e"))
+    assert said.headline == f"“{leader}” is well ahead, but has not won yet."
+    assert not re.search("includes 0|stricter|favour", " ".join(said.reasons))
+
+
+def test_a_winner_whose_range_includes_zero_is_no_proof():
+    told(
+        allocation_of(run("e", steady("e", range(4), 1_000, A=0.04, B=0.054), rules={"hold": 1}), "e"),
+        "“B” has won by the stop rule, but is not shown to be better than “A”.",
+        "If you need no proof that it is better, you can stop",
+        "orts-worker conclude e --winner B",
+    )
+
+
+def test_a_leader_that_only_got_the_good_hours_is_set_against_the_best_lift():
+    hours = [
+        counts("e", T0, A=(9_000, 180), B=(1_000, 20), C=(9_000, 270)),
+        counts("e", T0 + 1_000 * HOUR, A=(1_000, 100), B=(9_000, 900), C=(1_000, 150)),
+    ]
+    allocation = allocation_of(run("e", hours, arms=list("ABC"), policy="beta-ts"), "e")
+    best = f"Its conversion rate is {allocation.arms['C'].lift.estimate:.1%} above"
+    told(allocation, f"“B” does not have the best lift: “C” does. {best}", "trust the lifts")
+
+
+def test_a_winner_is_set_against_a_better_lift_from_other_hours():
+    hours = steady("e", range(4), A=0.04, C=0.08) + steady("e", range(4, 8), A=0.04, B=0.048)
+    hours += steady("e", range(8, 40), B=0.06, C=0.04)
+    allocation = allocation_of(run("e", hours, arms=list("ABC"), decay=0), "e")
+    told(
+        replace(allocation, advice=Advice(winner="B")),
+        "“B” has won by the stop rule, but the lifts favour “C”.",
+        "the lifts or the chance may be out of date",
+        "Find out why the lifts favour “C” before you stop",
+    )
+    told(replace(allocation, advice=Advice(drop=["A", "C"])), "You can drop “A”, which")
+
+
+@pytest.mark.parametrize(
+    ("own", "rival", "changes", "ending"),
+    [
+        (0.2, {"lift": 0.3}, {}, "leads, but the lifts favour “C”."),
+        (-0.2, {"lift": -0.3}, {}, "leads, but the lifts favour “A”."),
+        (-0.2, {"lift": -0.3}, {"better": "lower"}, "leads, but the lifts favour “C”."),
+        (-0.2, {"lift": 0.3}, {"better": "lower"}, "has not won yet."),
+        (0.2, {"lift": 0.2001}, {}, "has not won yet."),
+        (0.2, {"lift": 0.3, "state": "disabled"}, {}, "has not won yet."),
+        (0.2, {"lift": 0.3}, {"checks": Checks(stalled_arms=["C"])}, "has not won yet."),
+    ],
+)
+def test_which_lifts_count_against_the_leader(leading, own, rival, changes, ending):
+    def arm(lift, **figures):
+        return ArmFigures(lift=Interval(lift, lift - 0.05, lift + 0.05), **figures)
+
+    arms = leading.arms | {"B": arm(own, p_best=0.9), "C": arm(**rival)}
+    assert verdict(replace(leading, arms=arms, **changes)).headline.endswith(ending)
 
 
 def test_shares_by_segment_are_not_told_as_one_arms_lead():
