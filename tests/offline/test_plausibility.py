@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xlsxwriter
 
 from orts_worker.messages.errors import InvalidInput
 
@@ -40,6 +41,51 @@ def test_a_column_that_does_not_grow_with_traffic_is_a_percentage(write, replay,
 def test_other_signs_of_a_percentage(write, replay, text, sign):
     with pytest.raises(InvalidInput, match=f"percentage.*{sign}"):
         replay(write("c.csv", text))
+
+
+SHORT = "variant,visitors,conversions\nA,3000,4\nB,3000,5\n"
+SHORT_COUNTS = {"A": (3000, 4), "B": (3000, 5)}
+
+
+@pytest.mark.parametrize("table", [SHORT, "metric,A,B\nvisitors,3000,3000\nconversions,4,5\n"])
+@pytest.mark.parametrize("title", ["Conversions in %, May 2025", "All figures are percentages", ",,(%)"])
+def test_a_title_can_say_that_they_are_percentages(write, replay, title, table):
+    name = write("c.csv", f"{title}\n{table}")
+    with pytest.raises(InvalidInput, match=r"percentage.*stands above the header"):
+        replay(name)
+    assert replay(name, "--column", "conversions=conversions").counts == SHORT_COUNTS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Conversions with 20% off\n{SHORT}",
+        f"Conversions at 95 percent confidence\n{SHORT}",
+        f"Traffic split (%),50\n{SHORT}",
+        ",,,%\nvariant,visitors,conversions,lift\nA,3000,4,0\nB,3000,5,25\n",
+        "Conversions in %\nvariant,visitors,conversions,conv. rate\nA,3000,4,0.13\nB,3000,5,0.17\n",
+    ],
+)
+def test_a_title_about_another_percentage_stops_nothing(write, replay, text):
+    assert replay(write("c.csv", text)).counts == SHORT_COUNTS
+
+
+@pytest.mark.parametrize("number_format", ['0"%"', "0\\%", '0.0" %"'])
+def test_a_number_format_can_say_that_they_are_percentages(tmp_path, replay, number_format):
+    with xlsxwriter.Workbook(path := tmp_path / "c.xlsx") as book:
+        for name, style in (("counts", None), ("rates", book.add_format({"num_format": number_format}))):
+            sheet = book.add_worksheet(name)
+            sheet.write_column("B1", ["variant", "A", "B"])
+            sheet.write_column("C1", ["visitors", 3000, 3000])
+            sheet.write_column("D1", ["conversions", 4, 5], style)
+    with pytest.raises(InvalidInput, match=r"percentage.*shows its numbers with a % sign"):
+        replay(path, "--sheet", "rates")
+    assert replay(path, "--sheet", "counts").counts == SHORT_COUNTS
+
+
+def test_a_cell_with_a_percent_sign_is_called_a_percentage(write, replay):
+    with pytest.raises(InvalidInput, match=r"line 2.*is a percentage, where a count is needed: '4%'"):
+        replay(write("c.csv", "variant,visitors,conversions\nA,3000,4%\nB,3000,5%\n"))
 
 
 def test_percentages_in_a_file_of_their_own(write, replay):

@@ -145,7 +145,7 @@ def _open_workbook(file: InputFile, options: ReadOptions, notes: ReadingNotes) -
         )
         top = [[(cell or "").strip() for cell in row] for row in cells.head(_TITLE_ROWS).rows()]
         _, number, table.headers = _find_header(top, table)
-        tables.append(_with_cells(table, table.cells.slice(number), number, "row"))
+        tables.append(_with_cells(table, table.cells.slice(number), top[: number - 1], "row"))
     return tables
 
 
@@ -176,15 +176,16 @@ def _open_delimited(file: InputFile, options: ReadOptions, notes: ReadingNotes) 
     for key in (key for key in file.partitions if key not in table.headers):
         cells = cells.with_columns(pl.lit(file.partitions[key]).alias(str(len(table.headers))))
         table.headers.append(key)
-    return _with_cells(table, cells, number, "line")
+    return _with_cells(table, cells, [_split(line, table.separator) for line in lines[: number - 1]], "line")
 
 
 def _split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _with_cells(table: InputTable, cells: pl.LazyFrame, header_line: int, word: str) -> InputTable:
-    if header_line > 1:
+def _with_cells(table: InputTable, cells: pl.LazyFrame, above: Sequence[list[str]], word: str) -> InputTable:
+    header_line, table.titles = len(above) + 1, [" ".join(filter(None, row)) for row in above]
+    if above:
         table.note(f"took {word} {header_line} as the header, and nothing above it as data.")
     row = pl.col("row").cast(pl.Int64) + table.notes.first_row(str(table), word)
     table.cells = cells.with_row_index("row", header_line + 1).with_columns(row)

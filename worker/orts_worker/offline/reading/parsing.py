@@ -164,6 +164,8 @@ def _parse_numbers(table: InputTable, role: str) -> None:
     if table.is_count(role) and not unread.any():
         unread = numbers != numbers.round()
         fault = "is not a whole number, so the column may hold rates or percentages and not counts"
+    elif table.is_count(role) and cells.filter(unread).cast(pl.String).str.contains(r"\d\s*%").all():
+        fault = "is a percentage, where a count is needed"
     is_outcome = table.has("arm") and not any(map(table.has, ("conversions", "converted_at", "type", "goal")))
     if role == "value" and not (table.options.valued or is_outcome):
         # A fault in what no experiment needs must not lose the row.

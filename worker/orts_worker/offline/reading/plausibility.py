@@ -13,11 +13,16 @@ from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.phrases import listed
 from orts_worker.offline.reading.cells import read_numbers
 from orts_worker.offline.reading.headers import RATE, goal_word, plain, recognise
+from orts_worker.offline.reading.number_formats import shown_as_percentages
 from orts_worker.offline.reading.table import InputTable, as_text
 
 # Headers that people put over a count and over a rate alike, unless that of the exposures is alike.
 _COUNT_OR_RATE = re.compile(r"conver(t|ted|sion)|success|outcome|reward|clicked|purchased")
 _SAME_FORM = ("exposure", "impression", "exposed", "sent")
+# Percent as a unit, unlike that in "20% off" or "95 percent confidence".
+_PERCENT = re.compile(r"(?i)(?<!\d)(?<!\d[\s-])(%|\b(per ?cent(ages?)?|pct)\b)(?!\s*\d)")
+# The other words of a title that gives the unit of a whole table.
+_FILLER = re.compile(r"(?i)\b(all|the|figures|values|numbers|results|units?|are|shown|given|in|as)\b|\W")
 # Bounds on the log of the odds that the values give for percentages.
 _SURELY_COUNTS, _LIKELY_COUNTS, _HARDLY_COUNTS = -4, -1.5, 4.5
 # By what share of itself a true rate differs among periods, and among arms or segments.
@@ -53,10 +58,13 @@ def _sign_of_percentages(table: InputTable, rows: pl.DataFrame, role: str) -> st
         grouped = not table.sample_of(role).str.contains(r"^[1-9]\d\d+(\.0)?$").any()
         doubtful = either and grouped and plain(header) == "conversion" and not has_rate
         return "its thousands separator could be a decimal mark" if doubtful else None
+    stated = _stated_percentages(table, header, rows["conversions"], has_rate)
     periods = rows.group_by("experiment", "arm", "time").agg(_exposures.sum(), _conversions.sum())
     periods, rows = periods.filter(_exposures > 0), rows.filter(_exposures > 0)
     if not periods["conversions"].sum() or (periods["exposures"] == 100).all():
         return None
+    if stated and "count" not in _witnesses(table, rows):
+        return stated
     odds = _odds_of_percentages(periods, rows)
     if odds < _SURELY_COUNTS or "count" in (witnesses := _witnesses(table, rows)):
         return None
@@ -74,6 +82,21 @@ def _sign_of_percentages(table: InputTable, rows: pl.DataFrame, role: str) -> st
     nearest = 100 * (_conversions * _exposures / 100).round() / _exposures
     if either and not has_rate and rows.select(((nearest - _conversions).abs() <= 0.5).all()).item():
         return "that word often means the rate, and the values would fit both"
+    return None
+
+
+def _stated_percentages(table: InputTable, header: str, values: pl.Series, has_rate: bool) -> str | None:
+    """Where the file itself says so, outside the header."""
+    for title in filter(_PERCENT.search, table.titles):
+        # Such a title may speak of another column.
+        of_column = plain(header).removesuffix("s") in plain(title) and not has_rate
+        of_table = not _FILLER.sub("", _PERCENT.sub("", title)) and not table.unused()
+        if of_column or of_table:
+            return f"{title[:80]!r} stands above the header"
+    if table.file.kind == "xlsx":
+        shown = shown_as_percentages(table.file.read(), table.sheet)
+        if shown and set(values.drop_nulls()) <= {0, *shown}:
+            return "the sheet shows its numbers with a % sign"
     return None
 
 

@@ -123,4 +123,6 @@ def _rebuilt(table: InputTable, headers: list[str], rows: Sequence[tuple[object,
     cells = pl.LazyFrame(
         rows, ["row", *map(str, range(len(headers)))], orient="row", infer_schema_length=None
     )
-    return InputTable(table.file, table.options, table.notes, headers, cells, table.sheet, table.separator)
+    return InputTable(
+        table.file, table.options, table.notes, headers, cells, table.sheet, table.separator, table.titles
+    )

@@ -101,6 +101,8 @@ class InputTable:
     cells: pl.LazyFrame
     sheet: str | None = None
     separator: str | None = None
+    # The text of each row above the header.
+    titles: list[str] = field(default_factory=list)
     # The positions of the columns that could play each role. The first is the one that does.
     columns: dict[str, list[int]] = field(default_factory=dict)
     # `row`, `label` (an index into `names`), `time`, and the ids, numbers and `fields` that the table has.
