@@ -155,10 +155,12 @@ def test_units_in_two_arms_and_why_conversions_did_not_count(rng):
     rig.advance(END)
 
     seen = [e for e in events if e["type"] == "exposure" and e["experiment"] == "one"]
-    arms = Counter(unit for unit, _ in {(e["unit"], e["arm"]) for e in seen})
     began = {e["unit"]: e["time"] for e in sorted(seen, key=lambda e: -e["time"])}
+    in_window = {(e["unit"], e["arm"]) for e in seen if e["time"] <= began[e["unit"]] + 3 * HOUR}
+    arms = Counter(unit for unit, _ in in_window)
     bought = [e for e in events if e.get("goal") == "buy" and e.get("experiment", "one") == "one"]
     delays = [e["time"] - began[e["unit"]] for e in bought if e["unit"] in began]
+    delays = [delay for delay in delays if delay >= -3 * HOUR]
     counters = rig.events("one")
     assert counters.units_in_two_arms == sum(count > 1 for count in arms.values())
     assert counters.conversions == len(bought)

@@ -3,7 +3,6 @@
 import random
 
 import pytest
-from msgspec.structs import replace
 
 from orts_worker.counting import runs
 from orts_worker.deciding.actions import Reset
@@ -26,11 +25,11 @@ def small_runs(monkeypatch):
     monkeypatch.setattr(runs, "LARGEST_RUN", 60)
 
 
-def traffic(rng, start, end, linked=True):
+def traffic(rng, start, end, linked=True, units=120):
     """One chunk between two hours, with repeats, logins, links, and conversions that name the experiment."""
     messages = {source: [] for source in SOURCES}
     for _ in range(40):
-        n, time = rng.randrange(120), T0 + rng.randrange(start * HOUR, end * HOUR)
+        n, time = rng.randrange(units), T0 + rng.randrange(start * HOUR, end * HOUR)
         signed_in = rng.choice([{}, {}, {"account": f"a{n // 2}"}]) if linked else {}
         more = rng.choice([{}, {"id": f"{n}-{time}"}, {"experiment": "x"}])
         events = [exposure("x", rng.choice("AAB"), f"u{n}", time, **signed_in)] * 3
@@ -137,14 +136,14 @@ def test_totals_after_an_import_and_backfills_are_those_of_an_undisturbed_run(wa
     assert revenue(new) == revenue(calm)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "remember"), [(0, "90d"), (1, "90d"), (2, "12h")])
 @pytest.mark.parametrize("way", ["over itself", "ahead", "from the start"])
-def test_an_export_that_is_older_than_lateness_catches_up_with_the_totals(way, seed):
+def test_an_export_that_is_older_than_lateness_catches_up_with_the_totals(way, seed, remember):
     rng = random.Random(f"{way}{seed}")
     # A link would join people in batches that the original had made final before it came.
-    chunks = [traffic(rng, hour, hour + 4, linked=False) for hour in range(0, 60, 4)]
+    chunks = [traffic(rng, hour, hour + 4, linked=False, units=30) for hour in range(0, 60, 4)]
     calm = deployment(rng.choice(NEIGHBOURS))
-    calm.apply("x", **TERMS)
+    calm.apply("x", **TERMS, remember=remember)
     deliver(calm, chunks[:4])
     export = calm.export("x")
     deliver(calm, chunks[4:])
@@ -156,15 +155,8 @@ def test_an_export_that_is_older_than_lateness_catches_up_with_the_totals(way, s
     deliver(new, chunks if way == "from the start" else [])
     backfill(new, [0, 0, 0])
     new.command("x", Backfilled(0))
-    assert regardless_of_finality(new.events("x")) == regardless_of_finality(expected)
-
-
-def regardless_of_finality(totals):
-    """A second arm, or an exposure after a conversion, shows only until the first's batch is final."""
-    both = totals.conversions_without_exposure + totals.conversions_before_exposure
-    return replace(
-        totals, conversions_without_exposure=both, conversions_before_exposure=0, units_in_two_arms=0
-    )
+    assert new.events("x") == expected
+    assert min(expected.units_in_two_arms, expected.conversions_before_exposure) > 0
 
 
 def revenue(rig):

@@ -24,7 +24,7 @@ def test_a_vendors_export_replays_with_its_logins(write, replay):
     files = write("b.jsonl.gz", packed), write("a.jsonl", [event | LONG_AGO for event in views])
     result = replay(*files, "--format", "segment", "--goal", "purchase")
     assert result.counts == {"control": (1, 0), "green": (1, 1)}
-    assert "0 came from units that were never exposed" in result.told
+    assert "0 had no exposure to match" in result.told
     assert "Left out 1 row:" in result.told
     assert "(anonymousId or userId) is missing (a.jsonl, line 4)" in result.told
 

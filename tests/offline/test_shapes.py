@@ -85,7 +85,7 @@ def test_event_messages_in_any_order(write, replay):
         result = replay(write("e.jsonl", messages))
         assert result.counts == {"A": (1, 1), "B": (3, 1)}
         assert "Of 5 conversions, 2 fell outside the window (1 before" in result.told
-        assert "1 came from units that were never exposed" in result.told
+        assert "1 had no exposure to match" in result.told
         assert "the type is missing or unknown" in result.told
     assert replay("e.jsonl", "--window", "2d").counts["B"] == (3, 2)
     assert replay("e.jsonl", "--goal", "like").counts == {"A": (1, 0), "B": (3, 1)}

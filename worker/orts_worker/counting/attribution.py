@@ -1,6 +1,9 @@
 """The rules of counting, written once: what a set of people contributes to their experiments' batches.
 
 Every function here takes rows that have a `person`, and needs all the rows of each person that it is given.
+
+No rule looks back further than a window, or than `remember` for a unit that counted. That much is held for
+any event within `lateness`, so the totals do not depend on which batches are final when it comes.
 """
 
 from enum import IntEnum
@@ -93,6 +96,8 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     fate = np.where(inside, final, np.where(delay < 0, Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW))
     own = (terms.measures["metric"].take(measure) == GOAL_NUMBER) & (terms.measures["sign"].take(measure) > 0)
     own &= _has_a_fate(conversions, conversion, owner, terms)
+    forgotten = terms.forgotten_at(enrolled["owner"], enrolled["start"]) - enrolled["time"]
+    own &= inside | ((delay >= -window) & (delay < forgotten.take(row)))
     if conversions["copy"].any():
         # An experiment's copy and the shared row are one conversion.
         _, first, same = np.unique(conversion_keys(conversions), return_index=True, return_inverse=True)
@@ -121,10 +126,12 @@ def first_exposures(exposures: Table, remembered: Table, terms: CountingRules) -
     while len(undecided):
         first = first_of_each(groups)
         head = undecided[first][first.cumsum() - 1]
-        repeat = rows["time"][undecided] < terms.forgotten_at(rows["owner"][head], rows["start"][head])
-        repeat &= ~first
+        time = rows["time"][undecided]
+        repeat = ~first & (time < terms.forgotten_at(rows["owner"][head], rows["start"][head]))
         counts[undecided[repeat]] = False
-        two_arms[head[repeat & (rows["arm"][undecided] != rows["arm"][head])]] = True
+        (other,) = (repeat & (rows["arm"][undecided] != rows["arm"][head])).nonzero()
+        head = head[other]
+        two_arms[head[time[other] - rows["time"][head] <= terms.goal_window[era[head]]]] = True
         undecided, groups = undecided[later := ~(first | repeat)], groups[later]
     return rows.replace(two_arms=two_arms).where(counts)
 

@@ -46,7 +46,7 @@ class CountingRules:
         users: list[tuple[int, int]] = []
         by_number = {enrolment.number: enrolment for enrolment in enrolments.values()}
         self.target[list(by_number)] = hash_ids(list(enrolments))
-        eras: list[tuple[int, int, int]] = []
+        eras: list[tuple[int, int, int, int]] = []
         measures: list[tuple[float, ...]] = []
         for number in range(size):
             enrolment = by_number.get(number)
@@ -59,7 +59,8 @@ class CountingRules:
                     if metric in era.windows
                 ]
                 since = era.start // MILLISECOND if place else 0
-                eras.append((number << _TIME_BITS | since, era.start, era.batch))
+                window = era.windows.get(GOAL_NUMBER, 0)
+                eras.append((number << _TIME_BITS | since, era.start, window, era.batch))
             if enrolment:
                 self.live[number], self.goal[number] = True, parts[0][0]
                 self.remember[number] = enrolment.remember
@@ -68,8 +69,9 @@ class CountingRules:
                 self.importing_from[number] = enrolment.importing_from
                 self.longest_batch[number] = max(era.batch for era in enrolment.schedule.eras)
                 self.follow(enrolment)
-        self._era_keys, self._era_starts, self._batch = np.array(eras, np.int64).reshape(-1, 3).T.copy()
-        self._only_batch = eras[0][2] if len({batch for *_, batch in eras}) == 1 else 0
+        by_era = np.array(eras, np.int64).reshape(-1, 4).T.copy()
+        self._era_keys, self._era_starts, self.goal_window, self._batch = by_era
+        self._only_batch = eras[0][-1] if len({batch for *_, batch in eras}) == 1 else 0
         last = np.append(first_of_each(self._era_keys >> _TIME_BITS)[1:], True)[: len(eras)]
         self._era_ends = np.where(last, NEVER, np.roll(self._era_starts, -1))
         self._users = np.array(users, np.intp).reshape(-1, 2).T

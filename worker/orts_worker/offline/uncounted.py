@@ -50,7 +50,7 @@ def note_uncounted(
         notes.add(
             (f"{key!r}: of" if len(joined) > 1 else "Of")
             + f" {counted(events.conversions, 'conversion')}, {outside * (recording.dating != 'none')}"
-            f"{events.conversions_without_exposure:,} came from units that were never exposed."
+            f"{events.conversions_without_exposure:,} had no exposure to match."
         )
     if len(counters) > EXPERIMENTS_TOLD:
         notes.add("With --json, `events` has the same for every experiment.")

@@ -65,7 +65,7 @@ DROPPED_EXPOSURES = _experiment(
 DROPPED_CONVERSIONS = _experiment(
     "conversions_dropped_total", "Conversions that did not count: `late` or `no_exposure`.", "reason"
 )
-TWO_ARMS = _experiment("units_in_two_arms_total", "Units that were shown more than one arm.")
+TWO_ARMS = _experiment("units_in_two_arms_total", "Units that saw a second arm within their window.")
 EVENT_COUNTS = _experiment(
     "experiment_events",
     "Each field of the allocation's `events`, as it now stands. A late event can lower some.",
