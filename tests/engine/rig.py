@@ -84,6 +84,7 @@ class Rig:
         self._router = Router(shards=1)
         self._records = defaultdict(list)
         self._replies = []
+        self._epoch = 0
 
     @property
     def shard(self):
@@ -176,9 +177,9 @@ class Rig:
             values[topic] += records[start:]
             places[topic] += [partition << OFFSET_BITS | offset for offset in range(start, len(records))]
             time = progress.get((topic, partition))
-            chunk.reports.append(
-                ProgressReport(topic, partition, start, len(records), progress=time and time * 1000)
-            )
+            report = ProgressReport(topic, partition, start, len(records), progress=time and time * 1000)
+            epochs = ((len(records) - len(new), self._epoch),) if new else ()
+            chunk.reports.append(msgspec.structs.replace(report, epochs=epochs))
         for topic, own in values.items():
             events = _decoded(own, self._router)
             routed = self._router.route(topic, events.placed(np.array(places[topic], np.int64).take))
@@ -186,6 +187,12 @@ class Rig:
             self.rejected += routed.rejections
         [chunk.loads] = with_links_merged([chunk.loads])
         self.append(chunk)
+
+    def change_leader(self, kept):
+        """Begin a new leader epoch, in which each partition has only so many of its records."""
+        self._epoch += 1
+        for records in self._records.values():
+            del records[kept:]
 
     def forget_records(self):
         """Empty the event topics, as if they were created anew."""

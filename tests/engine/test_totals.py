@@ -159,6 +159,46 @@ def test_an_export_that_is_older_than_lateness_catches_up_with_the_totals(way, s
     assert min(expected.units_in_two_arms, expected.conversions_before_exposure) > 0
 
 
+@pytest.mark.parametrize("neighbour", [None, TERMS], ids=["alone", "beside another"])
+@pytest.mark.parametrize("way", ["ahead", "from the start", "while importing"])
+def test_an_import_on_mirrored_topics_counts_each_event_once(way, neighbour):
+    rng, hour = random.Random(way), T0 + (NOW - 1) * HOUR
+    before = [traffic(rng, start, start + 4) for start in range(0, NOW, 4)]
+    twins = [exposure("x", "A", "twice", hour), *[conversion("buy", "twice", hour, value=5)] * 2]
+    before.append(({SOURCES[0]: twins}, {}))
+    # The export lacks these, although the first two chunks are dated before its end.
+    slow = [*visitors("x", hour, A=(5, 3)), conversion("buy", "twice", hour + 1, value=1)]
+    slow += [conversion("buy", "twice", hour + 3 * HOUR // 4, value=2, id="order"), twins[-1]]
+    returning = [exposure("x", "B", unit, T0 + NOW * HOUR) for unit in ("twice", "slower", f"A{hour}-0")]
+    since = [slow, [*returning, exposure("x", "A", "slower", hour)]]
+    since = [({SOURCES[1]: messages}, {}) for messages in since]
+    calm, new = deployment(None), deployment(neighbour)
+    calm.apply("x", **TERMS)
+    deliver(calm, before)
+    export = calm.export("x")
+    deliver(calm, since)
+
+    # Every record has another offset in the mirror.
+    new.deliver({source: [conversion("other", "u", T0)] * 1_000 for source in SOURCES}, {})
+    deliver(new, before + since if way == "ahead" else [])
+    new.import_(export, awaits_backfill=way == "ahead")
+    if way == "from the start":
+        finish_import(new)
+    if way != "ahead":
+        deliver(new, before + since)
+        assert outcome(new) == outcome(calm)
+    for _ in range(2):
+        backfill(new, [1_000] * 3)
+        new.command("x", Backfilled(0))
+        assert outcome(new) == outcome(calm)
+        new.import_(new.export("x"), awaits_backfill=True)
+    finish_import(new)
+    new.command("x", Backfilled(0))
+    for rig in (calm, new):
+        rig.advance(T0 + 2 * NOW * HOUR)
+    assert revenue(new) == revenue(calm)
+
+
 def revenue(rig):
     batches = rig.batches("x", ("exposures", "conversions", "value_sum"), "revenue")
     return {start: arms for start, arms in batches.items() if start >= T0 + (NOW - 2) * HOUR}
@@ -216,6 +256,26 @@ def test_a_topic_that_is_recreated_before_an_import_has_caught_up_adds_to_the_to
     new.restart()
     new.send(visitors("x", T0, B=(50, 50)))
     assert (new.events("x").exposures, new.events("x").conversions) == (100, 100)
+
+
+@pytest.mark.parametrize(("read", "recovered"), [(20, False), (80, False), (80, True)])
+@pytest.mark.parametrize("kept", [60, 100])
+def test_records_that_replace_an_exports_in_a_truncated_topic_add_to_the_totals(read, recovered, kept):
+    old, before = Rig(), visitors("x", T0, A=(50, 50))
+    old.apply("x")
+    old.send(before)
+    new = Rig(topic_id=old.topic_id)
+    new.import_(old.export("x"))
+    new.send(before[:read])
+    finish_import(new)
+    new.send(before[read:kept])
+    new.change_leader(kept)
+    if recovered:
+        new.append(Reposition("events", {0: kept}))
+    new.restart()
+    new.send(visitors("x", T0, B=(10, 10)) * 3)
+    totals = new.events("x")
+    assert (totals.exposures, totals.repeated_exposures, totals.conversions) == (80, 20, 80)
 
 
 def test_what_is_stored_does_not_grow_with_imports_and_backfills():

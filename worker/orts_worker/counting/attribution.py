@@ -18,9 +18,11 @@ from orts_worker.counting.table import (
     Index,
     Mask,
     Table,
+    distinct,
     fingerprint,
     first_of_each,
     grouping_order,
+    is_among,
     matching,
     shared_places,
 )
@@ -66,6 +68,7 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     if not people.conversions or not (counted or people.remembered):
         return Contribution(counted, NO_ROWS, NO_ROWS)
     conversions = people.conversions.take(grouping_order(people.conversions["person"]))
+    conversions = with_local_ids(conversions, conversions)
     converts = np.zeros(conversions["person"][-1] + 2, np.bool_)
     converts[conversions["person"]] = True
     held, past = (
@@ -111,6 +114,35 @@ def conversion_keys(rows: Table) -> Column:
     """A hash that the exact copies of a conversion share, whichever experiment each is meant for."""
     value = rows["value"].astype(np.float64).view(np.uint64)
     return fingerprint(*(rows[name] for name in ("unit", "id", "time", "owner")), value)
+
+
+def distinct_conversions(rows: Table) -> int:
+    return len(distinct(conversion_keys(with_local_ids(rows, rows))))
+
+
+def with_local_ids(rows: Table, among: Table) -> Table:
+    """Give each `foreign` conversion the id of its twin here, if any. `among` has all of their units'.
+
+    One that came with no id is known by its record, so it has another in a mirrored topic. Twins are the same
+    in all else, and are paired one to one.
+    """
+    if "foreign" not in rows or not rows["foreign"].any():
+        return rows
+    keys, foreign, sides = conversion_keys(among), among["foreign"] != 0, []
+    for side in (foreign, ~foreign):
+        (places,) = (side & ~is_among(keys, np.sort(keys[~side]))).nonzero()
+        places = places[np.unique(keys[places], return_index=True)[1]]
+        alike = conversion_keys(among.take(places).without("id"))
+        order = alike.argsort(kind="stable")
+        rank = np.arange(len(order)) - alike[order].searchsorted(alike[order])
+        sides.append((places[order], fingerprint(alike[order], rank)))
+    (theirs, their_keys), (ours, our_keys) = sides
+    _, their, our = np.intersect1d(their_keys, our_keys, return_indices=True)
+    order = keys[theirs[their]].argsort()
+    row, found = matching(conversion_keys(rows), keys[theirs[their[order]]])
+    ids = rows["id"].astype(np.uint64)
+    ids[row] = among["id"][ours[our[order[found]]]]
+    return rows.replace(id=ids)
 
 
 def first_exposures(exposures: Table, remembered: Table, terms: CountingRules) -> Table:

@@ -14,6 +14,8 @@ OFFSET_BITS = 47
 # A set of records: for each topic, the sorted `row` numbers at which its ranges start and stop in turn.
 # The entry "" stands for every topic that has none.
 Ranges = dict[str, list[int]]
+# For each topic and partition, the leader epoch of the last record that was read.
+Epochs = dict[str, dict[int, int]]
 _EVERYTHING: Ranges = {"": [0]}
 
 
@@ -37,18 +39,35 @@ class Coverage(Struct, omit_defaults=True):
     inherited: Ranges | None = None
     # For each topic in which an export's offsets mean nothing, the event time up to which it stands.
     inherited_until: dict[str, int] = {}
+    # The event time of the export's fastest partition. Until that passes, such a topic may bring its events.
+    inherited_front: int = 0
+    inherited_epochs: Epochs = {}
+    # Format 1 had no total of conversions, so this leaves out those up to an upgrade.
+    uncounted_until: int = -1
+    # Whether the export's rows come from other topics, where a conversion with no id was given another.
+    foreign: bool = False
 
-    def exported(self, read: Ranges) -> "Coverage":
+    def exported(self, read: Ranges, epochs: Epochs, front: int) -> "Coverage":
         """What a shard that has read these records hands on."""
         read = _union(read, self.inherited or {})
         unread = without(_EVERYTHING, read)
         missed = _union(self.missed_exposures, unread), _union(self.missed_conversions, unread)
-        return Coverage(self.undeclared, *missed, read, self.inherited_until)
+        epochs = self.inherited_epochs | {
+            # Of two epochs the higher belongs to the further record.
+            topic: dict(sorted([*own.items(), *self.inherited_epochs.get(topic, {}).items()]))
+            for topic, own in epochs.items()
+        }
+        front = max(front, self.inherited_front)
+        return Coverage(
+            self.undeclared, *missed, read, self.inherited_until, front, epochs, self.uncounted_until
+        )
 
     def resume(self, same_topics: Sequence[str], read: Ranges, latest: int) -> None:
         """Go on from an export, whose events reach to `latest`, in a shard that has read these records."""
         others = without(_EVERYTHING, {topic: [0] for topic in same_topics})
+        self.foreign = not same_topics or bool(_common(self.inherited or {}, others))
         self.forget(others)
+        self.inherited_epochs = {topic: self.inherited_epochs.get(topic, {}) for topic in same_topics}
         self.missed_exposures = _union(self.missed_exposures, others)
         self.missed_conversions = _union(self.missed_conversions, others)
         self._trim_undeclared(without(_EVERYTHING, read))
@@ -58,11 +77,12 @@ class Coverage(Struct, omit_defaults=True):
     def is_caught_up(self, topics: Sequence[str], read: Ranges, event_time: int) -> bool:
         """Whether ingest will bring none of the export's records in these topics."""
         ahead = without(self.inherited or {}, read)
-        return all(not _bounds(ahead, topic) and event_time > self.until(topic) for topic in topics)
+        times = [max(until, self.inherited_front) for until in map(self.until, topics) if until >= 0]
+        return event_time > max(times, default=-1) and not any(_bounds(ahead, topic) for topic in topics)
 
     def end_catch_up(self, read: Ranges) -> None:
         self.fill(without(_EVERYTHING, read))
-        self.inherited = None
+        self.inherited, self.inherited_epochs = None, {}
 
     def hear(self, topic: str, exposures: Rows, conversions: Rows) -> None:
         """Note the rows that ingest has brought. From its first in a partition on, it brings them all."""
@@ -80,6 +100,19 @@ class Coverage(Struct, omit_defaults=True):
         self.fill(offsets)
         self.inherited = self.inherited and without(self.inherited, offsets)
 
+    def replaced(self, topic: str, partition: int, epochs: Sequence[tuple[int, int]]) -> Ranges:
+        """The export's offsets that a newer leader has given to other records, by where each epoch began."""
+        known = self.inherited_epochs.get(topic, {}).get(partition)
+        firsts = [first for first, epoch in epochs if known is not None and epoch > known]
+        return _common(self.inherited or {}, {topic: offset_range(partition, min(firsts))}) if firsts else {}
+
+    def disinherit(self, offsets: Ranges) -> None:
+        """Note that those of these offsets which the export had read now hold records since the export."""
+        if lost := _common(self.inherited or {}, offsets):
+            self.forget(lost)
+            self.missed_exposures = _union(self.missed_exposures, lost)
+            self.missed_conversions = _union(self.missed_conversions, lost)
+
     def expire(self, horizon: int) -> None:
         """Drop what concerns only final batches, which no backfill can amend."""
         self.undeclared = [each for each in self.undeclared if each.declared_at >= horizon]
@@ -88,7 +121,7 @@ class Coverage(Struct, omit_defaults=True):
         return self.inherited_until.get(topic, self.inherited_until.get("", -1))
 
     def is_inherited(self, topic: str, rows: Rows) -> Mask:
-        return _holds(self.inherited or {}, topic, rows["row"]) | (rows["time"] <= self.until(topic))
+        return _holds(self.inherited or {}, topic, rows["row"])
 
     def is_missed(self, missed: Ranges, topic: str, rows: Rows) -> Mask:
         return _holds(missed, topic, rows["row"]) & (rows["time"] > self.until(topic))
@@ -121,6 +154,10 @@ def without(ranges: Ranges, others: Ranges) -> Ranges:
 
 def _union(ranges: Ranges, others: Ranges) -> Ranges:
     return _combine(ranges, others, np.logical_or)
+
+
+def _common(ranges: Ranges, others: Ranges) -> Ranges:
+    return _combine(ranges, others, np.logical_and)
 
 
 def _combine(one: Ranges, other: Ranges, keep: Callable[[Mask, Mask], Mask]) -> Ranges:

@@ -16,7 +16,7 @@ from orts_worker.counting.arrivals import (
     unseen,
     useful,
 )
-from orts_worker.counting.attribution import Contribution, People, attribute, lumped
+from orts_worker.counting.attribution import Contribution, People, attribute, distinct_conversions, lumped
 from orts_worker.counting.counters import Counter, Counters
 from orts_worker.counting.coverage import Ranges
 from orts_worker.counting.enrolment import Enrolment
@@ -150,14 +150,20 @@ class Join:
         """
         rows, target = self.units.keyed(conversions), self.terms.target[enrolment.number]
         held = self.units.conversions.lookup(distinct(rows["unit"]))
-        held = held.where(enrolment.counts(held) & ((held["target"] == 0) | (held["target"] == target)))
-        held = held.where(held["time"] >= enrolment.schedule.horizon)
+        held = self.meant_for(enrolment, held.where(enrolment.counts(held)))
         if rows := unseen(rows.without("target"), held.without("target")):
-            self.counters[Counter.CONVERSIONS][enrolment.number] += len(rows)
+            added = distinct_conversions(Table.concatenate([held, rows])) - distinct_conversions(held)
+            self.counters[Counter.CONVERSIONS][enrolment.number] += added
             self._noticed.add(enrolment.number)
             marks = {"target": target, "generation": narrowest([self._state.generation]), "copy": True}
             copies = rows.replace(**{name: np.repeat(mark, len(rows)) for name, mark in marks.items()})
             self.absorb(NO_ROWS, copies, NO_ROWS)
+
+    def meant_for(self, enrolment: Enrolment, conversions: Table) -> Table:
+        """Those that name this experiment or none, and can still change its batches."""
+        target = conversions["target"]
+        meant = (target == 0) | (target == self.terms.target[enrolment.number])
+        return conversions.where(meant & (conversions["time"] >= enrolment.schedule.horizon))
 
     def take_noticed(self) -> list[str]:
         """The experiments whose counts or counters have changed since the last call."""
@@ -165,7 +171,10 @@ class Join:
         return sorted(self._keys[number] for number in noticed if number in self._keys)
 
     def absorb(self, exposures: Table, conversions: Table, links: Table) -> None:
-        """Keep new rows, and change the tallies by what they change."""
+        """Keep new rows, and change the tallies by what they change.
+
+        An exposure that is marked `reread` is added to the totals if it counts, since then it must be new.
+        """
         give_way()
         units, terms = self.units, self.terms
         while True:
@@ -201,7 +210,10 @@ class Join:
             attribute(as_people(*each), terms) for each in ((old, graph.before), (new, graph.after))
         )
         self.change(net([self._counted(before, -1), self._counted(after, 1)]))
-        units.exposures.add(exposures.without("place"))
+        if "reread" in after.counted:
+            owners = after.counted["owner"][after.counted["reread"] != 0]
+            self.counters.table[:, Counter.EXPOSURES] += np.bincount(owners, minlength=len(self.counters))
+        units.exposures.add(exposures.without("place", "reread"))
         units.conversions.add(self._timely(conversions).without("place"))
         if graph.links:
             units.identity.add(news, graph, last_used(graph, held, People(exposures, NO_ROWS, conversions)))

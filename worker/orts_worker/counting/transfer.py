@@ -6,10 +6,11 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
-from orts_worker.counting.attribution import conversion_keys
+from orts_worker.counting.attribution import conversion_keys, with_local_ids
 from orts_worker.counting.counters import Counter
 from orts_worker.counting.coverage import Ranges
 from orts_worker.counting.enrolment import Enrolment
@@ -18,13 +19,14 @@ from orts_worker.counting.parts import Parts, under
 from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, narrowest
 from orts_worker.counting.tallies import for_owner, metrics_in, net
+from orts_worker.counting.watermark import Watermark
 from orts_worker.messages.events import hash_ids
 from orts_worker.messages.times import SECOND
 from orts_worker.turns import give_way
 
 _FOLDER = "counting"
 # The kinds of rows, in the order in which an import takes them.
-_KINDS = ["remembered", "links", "conversions", "exposures", "tallies"]
+_KINDS = ["remembered", "links", "conversions", "exposures", "postponed", "tallies"]
 # Storing or dropping a row is about this many times quicker than counting one.
 _QUICKER = 8
 
@@ -40,11 +42,8 @@ class Moved(Struct):
     distrusted: list[int] = []
 
 
-def export_counting(join: Join, key: str, read: Ranges, now: int = NEVER) -> Parts:
-    """An experiment's rows, with the shared conversions and links that it may still need.
-
-    The shard has `read` these records.
-    """
+def export_counting(join: Join, key: str, watermark: Watermark, now: int = NEVER) -> Parts:
+    """An experiment's rows, with the shared conversions and links that it may still need."""
     enrolment, units = join.enrolments[key], join.units
     number = enrolment.number
     latest = join.counters.table[number, [Counter.LATEST_EXPOSURE, Counter.LATEST_REFUSED]].tolist()
@@ -60,7 +59,10 @@ def export_counting(join: Join, key: str, read: Ranges, now: int = NEVER) -> Par
         latest += [int(rows["time"].max()) for rows in own if rows]
         parts |= under(f"conversions/{place}", _numbered(own))
     moved = Moved(
-        replace(enrolment, coverage=enrolment.coverage.exported(read)),
+        replace(
+            enrolment,
+            coverage=enrolment.coverage.exported(watermark.read(), watermark.epochs(), watermark.front or 0),
+        ),
         _counters_without_rows(join, enrolment),
         # One event from a fast clock must not keep the next hour's out of the counters.
         min(max(latest), now),
@@ -72,6 +74,11 @@ def export_counting(join: Join, key: str, read: Ranges, now: int = NEVER) -> Par
 def holds_rows(name: str) -> bool:
     """Whether a part of an export is one of those that `continue_import` takes."""
     return name.startswith(f"{_FOLDER}/") and name != f"{_FOLDER}/state"
+
+
+def postponed(exposures: Table) -> dict[str, Table]:
+    """A part that `continue_import` counts after the export's own rows."""
+    return {f"{_FOLDER}/postponed/{xxh3_64_hexdigest(exposures.dump())}": exposures}
 
 
 def begin_import(join: Join, key: str, state: bytes, same_topics: Sequence[str], read: Ranges) -> None:
@@ -119,7 +126,7 @@ def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
                 join.absorb(NO_ROWS, NO_ROWS, join.units.identity.revived(rows))
             case "conversions":
                 _add_conversions(join, key, enrolment.goals()[int(place[0])], rows)
-            case "exposures":
+            case "exposures" | "postponed":
                 join.absorb(owned_by(enrolment.number, rows), NO_ROWS, NO_ROWS)
             case _:
                 changes = net([join.tallies.export(enrolment.number), for_owner(rows, enrolment.number, -1)])
@@ -152,9 +159,12 @@ def _counters_without_rows(join: Join, enrolment: Enrolment) -> list[int]:
 
 def _conversions(join: Join, enrolment: Enrolment, goal: str) -> Iterator[Table]:
     """Those of a goal that can still change the experiment's batches."""
-    target = join.terms.target[enrolment.number]
-    for rows in join.units.conversions.scan(join.goals[goal], since=enrolment.schedule.horizon):
-        yield rows.where((rows["target"] == 0) | (rows["target"] == target))
+    held = join.units.conversions
+    for rows in held.scan(join.goals[goal], since=enrolment.schedule.horizon):
+        rows = join.meant_for(enrolment, rows)
+        if "foreign" in rows:
+            rows = with_local_ids(rows, join.meant_for(enrolment, held.lookup(distinct(rows["unit"]))))
+        yield rows
 
 
 def _counted_conversions(join: Join, enrolment: Enrolment) -> tuple[int, Column]:
@@ -188,6 +198,8 @@ def _add_remembered(join: Join, enrolment: Enrolment, rows: Table) -> None:
 
 def _add_conversions(join: Join, key: str, goal: str, rows: Table) -> None:
     counted, rows = rows["counted"] != 0, owned_by(join.goals[goal], rows.without("counted"))
+    if join.enrolments[key].coverage.foreign:
+        rows = rows.replace(foreign=np.ones(len(rows), np.bool_))
     join.adopt(join.enrolments[key], rows.where(counted))
     rows = rows.where(~counted)
     rows = unseen(rows, join.units.conversions.lookup(distinct(rows["unit"])))

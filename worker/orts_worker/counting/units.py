@@ -134,6 +134,9 @@ def touched(held: People, graph: Graph, new: People, linked: Index, terms: Count
     exposures, remembered = (rows.where(experiments.take(person(rows)) & bit(rows) != 0) for rows in held[:2])
     np.maximum.at(until, person(exposures), exposures["time"] + terms.longest_window)
     conversions = held.conversions
+    if "foreign" in conversions or "foreign" in new.conversions:
+        # A new conversion may be an old one under another id.
+        np.maximum.at(until, person(new.conversions), new.conversions["time"])
     return People(
         exposures, remembered, conversions.where(conversions["time"] <= until.take(person(conversions)))
     )

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from orts_worker.counting.coverage import Ranges, offset_range
+from orts_worker.counting.coverage import Epochs, Ranges, offset_range
 from orts_worker.counting.table import Column
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.times import MINUTE, SECOND
@@ -120,12 +120,20 @@ class Watermark(Struct):
         sources = self.topics[topic].sources if topic in self.topics else []
         return (sources[partition].position or 0) if partition < len(sources) else 0
 
+    def positions(self) -> dict[str, list[int]]:
+        """The `position` of each partition of each topic."""
+        return {name: [each.position or 0 for each in topic.sources] for name, topic in self.topics.items()}
+
     def read(self) -> Ranges:
         """All the records that have been seen."""
         return {
-            name: [
-                row for n, each in enumerate(topic.sources) for row in offset_range(n, 0, each.position or 0)
-            ]
+            name: [row for n, position in enumerate(own) for row in offset_range(n, 0, position)]
+            for name, own in self.positions().items()
+        }
+
+    def epochs(self) -> Epochs:
+        return {
+            name: {n: each.epoch for n, each in enumerate(topic.sources) if each.epoch is not None}
             for name, topic in self.topics.items()
         }
 

@@ -20,7 +20,7 @@ from orts_worker.counting.runs import LARGEST_RUN, Runs
 from orts_worker.counting.schedule import GOAL_NUMBER, NEVER, Era
 from orts_worker.counting.table import NO_ROWS, Table, distinct, fingerprint, is_among, narrowest
 from orts_worker.counting.transfer import compact, export_counting, owned_by
-from orts_worker.counting.watermark import Periods
+from orts_worker.counting.watermark import Periods, Watermark
 from orts_worker.deciding.state import upgrade_format_1
 from orts_worker.engine.amending import Audited, Revisions
 from orts_worker.engine.experiment_state import PublishedCounts, State
@@ -74,7 +74,7 @@ def upgrade_export(key: str, parts: Stored) -> Stored:
     goal = msgspec.msgpack.decode(stored["state"], type=_OldExperiment).declaration.definition.goal
     shared = [[parts[name]] if name in parts else [] for name in ("conversions", _LINKS)]
     join, experiments = _upgrade({key: stored}, {goal or "": shared[0]}, shared[1], NEVER)
-    counting = export_counting(join, key, read={}) if key in join.enrolments else {}
+    counting = export_counting(join, key, Watermark()) if key in join.enrolments else {}
     return under("experiment", experiments[key]) | {name: dump(part) for name, part in counting.items()}
 
 
@@ -108,7 +108,7 @@ def _upgrade(
         _add_units(join, enrolment, state, within("join", experiments[key]))
         # Its totals stand for these conversions. A backfill would find those of closed batches late.
         if (goal := enrolment.goals()[0]) in latest:
-            enrolment.coverage.inherited_until = {"": min(latest[goal], now)}
+            enrolment.coverage.uncounted_until = min(latest[goal], now)
     join.take_noticed()
     return join, {key: _experiment(old[key], own, joins.get(key)) for key, own in experiments.items()}
 

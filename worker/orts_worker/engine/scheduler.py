@@ -1,16 +1,18 @@
 """Running a shard's experiments: counting the events that wait, keeping deadlines, and publishing."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 
 from orts_worker.counting import runs
 from orts_worker.counting.batches import ExperimentBatches
-from orts_worker.counting.coverage import Undeclared, without
+from orts_worker.counting.coverage import Undeclared, offset_range, without
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, Stored
 from orts_worker.counting.rereading import add_backfill, add_catching_up
+from orts_worker.counting.table import Table
+from orts_worker.counting.watermark import ProgressReport
 from orts_worker.engine import format_1
 from orts_worker.engine.amending import Audited
 from orts_worker.engine.experiment import Experiment
@@ -48,6 +50,9 @@ class Scheduler:
     Whoever changes an experiment gets it from `visit`. `fire_timers` then sets its timers, publishes
     it and marks it for the next checkpoint, so nothing else need track changes.
     """
+
+    # Set by `Imports`, which holds an experiment's exposures until its own rows are in.
+    postpone: Callable[[str, Table], None]
 
     def __init__(self, head: Head, folders: Mapping[str, Stored], steers: bool) -> None:
         self.head, self.steers = head, steers
@@ -119,14 +124,27 @@ class Scheduler:
     def reposition(self, record: Reposition) -> None:
         """Go to other offsets in a topic. If they are lower, new records will take those between."""
         watermark = self.head.watermark
-        before = watermark.read()
+        before, cut = watermark.read(), list[int]()
+        for partition, offset in sorted(record.offsets.items()):
+            cut += offset_range(partition, offset) * (offset < watermark.position(record.topic, partition))
         watermark.reposition(record.topic, record.offsets)
         # An import that is still catching up knows of offsets beyond those that the shard has read.
         if reused := {record.topic: [0]} if record.recreated else without(before, watermark.read()):
             self.count()
             for key, enrolment in self.join.enrolments.items():
                 self.visit(key)
+                enrolment.coverage.disinherit({record.topic: cut})
                 enrolment.coverage.forget(reused)
+
+    def forget_replaced(self, report: ProgressReport) -> None:
+        """Hear of leader epochs, which show a truncation even among an export's records that are unread."""
+        self.head.watermark.forget_replaced(report)
+        for key in sorted(self.join.catching_up):
+            coverage = self.join.enrolments[key].coverage
+            if replaced := coverage.replaced(report.topic, report.partition, report.epochs):
+                self.count()
+                self.visit(key)
+                coverage.disinherit(replaced)
 
     def visit(self, key: str) -> Experiment:
         """The one way to an experiment that is about to change."""
@@ -159,7 +177,7 @@ class Scheduler:
             self.head.untidied += self.inbox.rows
             if self.join.catching_up:
                 for topic, events in by_topic(self.inbox.take()):
-                    add_catching_up(self.join, topic, events)
+                    add_catching_up(self.join, topic, events, self.postpone)
                 self.unsaved |= self.join.catching_up
             else:
                 self.join.add(as_events(self.inbox.take()))

@@ -123,8 +123,8 @@ class Shard:
         """An experiment's whole state. Call this on a private copy, since it counts the waiting events."""
         self._scheduler.count()
         self._imports.finish(key)
-        experiment, join, read = self.experiments[key], self._scheduler.join, self.head.watermark.read()
-        counting = export_counting(join, key, read, self.head.now) if experiment.batches else {}
+        experiment, join, head = self.experiments[key], self._scheduler.join, self.head
+        counting = export_counting(join, key, head.watermark, head.now) if experiment.batches else {}
         return under("experiment", experiment.parts()) | counting
 
     def _fold_define(self, record: Define) -> None:
@@ -147,7 +147,8 @@ class Shard:
         """Put the chunk's new events in the inbox, and move the watermark by its progress reports."""
         head = self.head
         for progress in chunk.reports:
-            head.watermark.forget_replaced(progress)
+            if progress.epochs:
+                self._scheduler.forget_replaced(progress)
         counts = self._scheduler.inbox.add(chunk, head.watermark)
         # Workers' clocks differ, so their times are put on the log's.
         progress_reports = [each.later_by(head.now - chunk.time) for each in chunk.reports]

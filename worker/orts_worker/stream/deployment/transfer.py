@@ -39,8 +39,7 @@ async def export_experiment(control: Control, key: str) -> Export[Part]:
             f"no worker has taken up {key!r} yet, so it has no state; start one with `orts-worker run`"
         )
     watermark, ids = shard.head.watermark, control.deployment.topic_ids if control.deployment else {}
-    read = {name: [each.position or 0 for each in topic.sources] for name, topic in watermark.topics.items()}
-    time = min(watermark.time or 0, began)
+    read, time = watermark.positions(), min(watermark.time or 0, began)
     # An import that has had no backfill yet holds no more than its own export did.
     if end := shard.experiments[key].state.missing_from:
         read, time = read | end.offsets, min(time, end.time)
@@ -53,8 +52,7 @@ async def _needs_backfill(control: Control, key: str) -> bool:
     if control.deployment is None:
         return False
     watermark = await control.stores[control.shard_of(key)].watermark()
-    read = any(source.position for topic in watermark.topics.values() for source in topic.sources)
-    return read or await control.any_worker()
+    return any(watermark.read().values()) or await control.any_worker()
 
 
 async def import_experiment(control: Control, export: Export[bytes]) -> Imported:
