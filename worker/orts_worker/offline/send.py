@@ -2,7 +2,7 @@
 
 import asyncio
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 from operator import itemgetter
 from typing import Any
@@ -127,10 +127,9 @@ async def _check_open(control: Control, recording: Recording, declared: Mapping[
         if definition.input == "events"
     }
     keys, ends = sorted(filter(meant.get, meant)), list[int]()
-    old = await _final_in_format_1(control, set(map(control.shard_of, keys)))
     for start in range(0, len(keys), _READS_AT_ONCE):
         together = keys[start : start + _READS_AT_ONCE]
-        ends += await asyncio.gather(*(_final_until(control, key, old) for key in together))
+        ends += await asyncio.gather(*(_final_until(control, key) for key in together))
     for key, end in zip(keys, ends, strict=True):
         if any(firsts[label] < end for label in meant[key]):
             numbers = [number for number, label in enumerate(labels) if label in meant[key]]
@@ -153,22 +152,8 @@ def _earliest(rows: pl.DataFrame, labels: Sequence[_Label]) -> dict[_Label, int]
     return {labels[number]: time for number, time in firsts.iter_rows()}
 
 
-async def _final_in_format_1(control: Control, shards: Iterable[int]) -> dict[str, int]:
-    """Up to when each experiment is final, in those shards that can only be read whole."""
-    ends: dict[str, int] = {}
-    for number in shards:
-        if await control.stores[number].is_of_format_1():
-            experiments = (await control.stored_shard(number)).experiments
-            ends |= {
-                key: each.progress().final_until or 0 for key, each in experiments.items() if each.batches
-            }
-    return ends
-
-
-async def _final_until(control: Control, key: str, in_format_1: Mapping[str, int]) -> int:
+async def _final_until(control: Control, key: str) -> int:
     """The time before which no event can count any more."""
-    if key in in_format_1:
-        return in_format_1[key]
     if enrolment := await control.stored_part(key, "enrolment", Enrolment):
         return enrolment.schedule.final[GOAL_NUMBER]
     store = control.stores[control.shard_of(key)]

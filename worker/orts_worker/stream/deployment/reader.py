@@ -1,5 +1,6 @@
 """Reads what a deployment holds: its definitions, its results, and how far its workers are."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, TypeVar
@@ -40,6 +41,8 @@ class DeploymentReader:
         self.declared, self.deployment = definitions.declared, definitions.deployment
         shards = self.deployment.shards if self.deployment else partitions.get(settings.log_topic, 0)
         self.stores = [Store(redis, settings.name, shard) for shard in range(shards)]
+        self._upgraded: dict[tuple[int, str], dict[str, bytes]] = {}
+        self._upgrading = asyncio.Lock()
 
     def shard_of(self, key: str) -> int:
         return shard_of(key, len(self.stores))
@@ -71,10 +74,24 @@ class DeploymentReader:
         """One part of an experiment's last checkpoint, without the rest of its shard, which may be huge."""
         from orts_worker.engine.head import folder_of
 
-        store, folder = self.stores[self.shard_of(key)], folder_of(key)
-        field = f"{folder}/{name}"
-        stored = await store.read_folder(folder, lambda sizes: sizes.keys() & {field})
-        return msgspec.msgpack.decode(stored[field], type=kind) if stored else None
+        number, folder = self.shard_of(key), folder_of(key)
+        store, field = self.stores[number], f"{folder}/{name}"
+        if await store.is_of_format_1():
+            data = (await self._upgraded_parts(number, name)).get(key)
+        else:
+            data = (await store.read_folder(folder, lambda sizes: sizes.keys() & {field}) or {}).get(field)
+        return msgspec.msgpack.decode(data, type=kind) if data else None
+
+    async def _upgraded_parts(self, number: int, name: str) -> dict[str, bytes]:
+        """That part of each experiment in a shard of format 1, which can only be read whole."""
+        from orts_worker.counting.parts import dump
+
+        async with self._upgrading:
+            if (number, name) not in self._upgraded:
+                experiments = (await self.stored_shard(number)).experiments
+                parts = {key: each.parts().get(name) for key, each in experiments.items()}
+                self._upgraded[number, name] = {key: dump(part) for key, part in parts.items() if part}
+        return self._upgraded[number, name]
 
     async def closed_batches(self, key: str) -> list[ClosedBatch]:
         """The highest revision of each of the experiment's audit messages."""
