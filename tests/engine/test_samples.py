@@ -1,11 +1,13 @@
 """What an earlier run stored still opens and goes on. What is damaged, or too new, is refused."""
 
 import asyncio
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import msgspec
+import numpy as np
 import pytest
 from aiokafka import TopicPartition
 
@@ -13,10 +15,11 @@ from orts_worker.bandit import OddsRatioTS
 from orts_worker.engine.checkpoints import FOOTER, Checkpointer
 from orts_worker.engine.log.records import Backfill, Backfilled, Chunk, Define, Reposition, decode_record
 from orts_worker.engine.log.versions import FORMAT
+from orts_worker.engine.shard import Shard
 from orts_worker.messages.errors import Failure, InvalidInput
 from orts_worker.stream.deployment.definitions import Definitions
 from tests.engine.rig import Rig, load_export
-from tests.plain import HOUR, T0, conversion, counts, exposure
+from tests.plain import HOUR, MINUTE, T0, conversion, counts, exposure
 
 SAMPLES = Path(__file__).with_name("samples")
 NEWEST = SAMPLES / f"format-{FORMAT}"
@@ -129,9 +132,30 @@ def test_a_backfill_after_an_upgrade_from_format_1_changes_no_total():
     assert rig.events("shop") == before
 
 
-def test_format_1s_history_is_published_once_even_if_the_experiment_is_removed_at_once():
+def test_a_fast_clock_in_format_1_keeps_no_later_conversion_out_of_a_backfills_totals():
+    rig, later, folders = Rig(now=T0 + 4 * HOUR), Rig(), defaultdict(dict)
+    for field, data in sample("checkpoint", SAMPLES / "format-1").items():
+        folder, _, name = field.partition("/")
+        folders[folder][name] = data
+    fast = {"unit": np.uint64(1), "time": np.int64(1000 * (rig.now + 30 * MINUTE)), "id": np.uint64(1)}
+    columns = {name: (value.dtype.str, value.tobytes()) for name, value in fast.items()}
+    folders["goal:buy"]["fast"] = msgspec.msgpack.encode(columns)
+    rig.checkpointer.shard = Shard(folders)
+    before = rig.events("shop").conversions
+    later.apply("shop")
+    later.send([conversion("buy", "u", rig.now)])
+    rig.append(Backfill("shop", "run", decode_record(later.log[-1][0]).loads))
+    assert rig.events("shop").conversions == before + 1
+
+
+@pytest.mark.parametrize("recovered", [False, True])
+def test_format_1s_history_is_published_once_even_if_the_experiment_is_removed_at_once(recovered):
     folder, rig = SAMPLES / "format-1", Rig(now=T0 + 3 * HOUR)
     rig.stored = sample("checkpoint", folder)
+    if recovered:
+        # `recover` stores the upgraded shard, and publishes nothing.
+        changed = rig.stored | Checkpointer(rig.stored).take_changes(0)
+        rig.stored = {name: data for name, data in changed.items() if data is not None}
     rig.crash()
     rig.append(Define("banner", 1_000, None))
     changes = [(key, change.what) for key, change in rig.shard.outbox.changes]

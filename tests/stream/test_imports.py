@@ -4,12 +4,17 @@ import asyncio
 import json
 import shlex
 import time
+from unittest.mock import Mock
 
 import pytest
 from confluent_kafka import Producer
 
+from orts_worker.connections import record_batches
+from orts_worker.connections.errors import UnreadableBatch
+from orts_worker.engine.log.records import Sync
 from orts_worker.stream.deployment.control import open_control
 from orts_worker.stream.deployment.transfer import import_experiment
+from orts_worker.stream.ingest.backfill import backfill
 from orts_worker.stream.settings import Settings
 from tests.engine.rig import Rig, load_export, visitors
 from tests.plain import HOUR, T0, conversion, counts, exposure
@@ -59,6 +64,25 @@ def test_an_import_awaits_a_backfill_if_a_worker_starts_while_it_is_sent(deploym
 
     assert asyncio.run(import_()).awaits_backfill
     assert deployment.status("shop")["awaits_backfill"]
+
+
+def test_a_damaged_batch_that_stops_a_backfill_is_left_for_the_next(
+    deployment, settings, export, monkeypatch
+):
+    async def import_and_backfill():
+        async with open_control(settings) as control:
+            await control.command("other", Sync(), await control.event_ends())
+            await import_experiment(control, export)
+        async with open_control(settings) as control:
+            with monkeypatch.context() as patch, pytest.raises(UnreadableBatch):
+                patch.setattr(record_batches, "_records_of", Mock(side_effect=ValueError))
+                await backfill(control, "shop", 0, Mock())
+            await backfill(control, "shop", 0, Mock())
+            return (await control.allocations(["shop"]))["shop"].events
+
+    deployment.send([exposure("shop", "A", "regular", T0 + HOUR)] * 10)
+    deployment.start_worker()
+    assert asyncio.run(import_and_backfill()).exposures == 60
 
 
 def test_the_totals_after_an_import_are_those_of_the_undisturbed_run(deployment, servers, tmp_path):
