@@ -58,7 +58,8 @@ def test_many_alike_units_keep_their_arms_batches_and_repeats(write, replay):
     # Those exposed in hours 1 to 3 convert within the window.
     assert result.counts == {"control": (2_000, 30), "green": (4_000, 60)}
     counters = result.only["events"]
-    assert (counters["repeated_exposures"], counters["units_in_two_arms"]) == (600, 200)
+    # Only for those of hour 4 does the second arm come within the window.
+    assert (counters["repeated_exposures"], counters["units_in_two_arms"]) == (600, 40)
 
 
 def test_keys_that_first_come_far_into_a_file_are_read(write, replay):
