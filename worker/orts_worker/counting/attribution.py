@@ -1,6 +1,9 @@
 """The rules of counting, written once: what a set of people contributes to their experiments' batches.
 
 Every function here takes rows that have a `person`, and needs all the rows of each person that it is given.
+
+No rule looks back further than a window, or than `remember` for a unit that counted. That much is held for
+any event within `lateness`, so the totals do not depend on which batches are final when it comes.
 """
 
 from enum import IntEnum
@@ -15,9 +18,11 @@ from orts_worker.counting.table import (
     Index,
     Mask,
     Table,
+    distinct,
     fingerprint,
     first_of_each,
     grouping_order,
+    is_among,
     matching,
     shared_places,
 )
@@ -63,6 +68,7 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     if not people.conversions or not (counted or people.remembered):
         return Contribution(counted, NO_ROWS, NO_ROWS)
     conversions = people.conversions.take(grouping_order(people.conversions["person"]))
+    conversions = with_local_ids(conversions, conversions)
     converts = np.zeros(conversions["person"][-1] + 2, np.bool_)
     converts[conversions["person"]] = True
     held, past = (
@@ -93,6 +99,8 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     fate = np.where(inside, final, np.where(delay < 0, Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW))
     own = (terms.measures["metric"].take(measure) == GOAL_NUMBER) & (terms.measures["sign"].take(measure) > 0)
     own &= _has_a_fate(conversions, conversion, owner, terms)
+    forgotten = terms.forgotten_at(enrolled["owner"], enrolled["start"]) - enrolled["time"]
+    own &= inside | ((delay >= -window) & (delay < forgotten.take(row)))
     if conversions["copy"].any():
         # An experiment's copy and the shared row are one conversion.
         _, first, same = np.unique(conversion_keys(conversions), return_index=True, return_inverse=True)
@@ -108,6 +116,35 @@ def conversion_keys(rows: Table) -> Column:
     return fingerprint(*(rows[name] for name in ("unit", "id", "time", "owner")), value)
 
 
+def distinct_conversions(rows: Table) -> int:
+    return len(distinct(conversion_keys(with_local_ids(rows, rows))))
+
+
+def with_local_ids(rows: Table, among: Table) -> Table:
+    """Give each `foreign` conversion the id of its twin here, if any. `among` has all of their units'.
+
+    One that came with no id is known by its record, so it has another in a mirrored topic. Twins are the same
+    in all else, and are paired one to one.
+    """
+    if "foreign" not in rows or not rows["foreign"].any():
+        return rows
+    keys, foreign, sides = conversion_keys(among), among["foreign"] != 0, []
+    for side in (foreign, ~foreign):
+        (places,) = (side & ~is_among(keys, np.sort(keys[~side]))).nonzero()
+        places = places[np.unique(keys[places], return_index=True)[1]]
+        alike = conversion_keys(among.take(places).without("id"))
+        order = alike.argsort(kind="stable")
+        rank = np.arange(len(order)) - alike[order].searchsorted(alike[order])
+        sides.append((places[order], fingerprint(alike[order], rank)))
+    (theirs, their_keys), (ours, our_keys) = sides
+    _, their, our = np.intersect1d(their_keys, our_keys, return_indices=True)
+    order = keys[theirs[their]].argsort()
+    row, found = matching(conversion_keys(rows), keys[theirs[their[order]]])
+    ids = rows["id"].astype(np.uint64)
+    ids[row] = among["id"][ours[our[order[found]]]]
+    return rows.replace(id=ids)
+
+
 def first_exposures(exposures: Table, remembered: Table, terms: CountingRules) -> Table:
     """Each person's earliest exposure in each experiment, and the next after `remember`, and so on."""
     rows = exposures.where(~is_remembered(exposures, remembered, terms))
@@ -121,10 +158,12 @@ def first_exposures(exposures: Table, remembered: Table, terms: CountingRules) -
     while len(undecided):
         first = first_of_each(groups)
         head = undecided[first][first.cumsum() - 1]
-        repeat = rows["time"][undecided] < terms.forgotten_at(rows["owner"][head], rows["start"][head])
-        repeat &= ~first
+        time = rows["time"][undecided]
+        repeat = ~first & (time < terms.forgotten_at(rows["owner"][head], rows["start"][head]))
         counts[undecided[repeat]] = False
-        two_arms[head[repeat & (rows["arm"][undecided] != rows["arm"][head])]] = True
+        (other,) = (repeat & (rows["arm"][undecided] != rows["arm"][head])).nonzero()
+        head = head[other]
+        two_arms[head[time[other] - rows["time"][head] <= terms.goal_window[era[head]]]] = True
         undecided, groups = undecided[later := ~(first | repeat)], groups[later]
     return rows.replace(two_arms=two_arms).where(counts)
 
