@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orts_worker.bandit.gaussian import centring, diagonals, filled, symmetric
+from orts_worker.bandit.gaussian import centring, diagonals, filled, symmetric, times
 from orts_worker.bandit.inputs import Array
 from orts_worker.bandit.shrinkage import SCALE_WEIGHTS
 
@@ -40,6 +40,10 @@ _MOST_ARMS_FOR_ALL_SCALES, _ONLY_SCALE = 32, 0.25
 _LEAST_WEIGHT = 1e-200
 # A step with more information than this is scaled down to it, since covariances would lose their digits.
 _MOST_INFORMATION = 1e7
+# An update that narrows a variance more times over than this loses too many digits in a plain solve.
+_MOST_NARROWING = 5e7
+# A longer step is an artefact of the Gaussian: no counts put two arms even half as far apart.
+_FURTHEST = 200.0
 
 
 class Evidence(NamedTuple):
@@ -186,14 +190,30 @@ def _updated(
     mean: Array, covariance: Array, gradient: Array, information: Array
 ) -> tuple[Array, Array, Array]:
     """Kalman's update of each belief by a likelihood that is given around 0: log evidence and moments."""
-    widening = covariance @ information
-    diagonal = diagonals(widening)
-    diagonal += 1
-    covariance = np.asarray(np.linalg.solve(widening, covariance))
-    pull = gradient - mean.dot(information)
-    step = (covariance @ pull[:, :, None])[:, :, 0]
+    widening, pull = covariance @ information, gradient - mean.dot(information)
+    if widening.item(widening.argmax()) > _MOST_NARROWING:
+        covariance, step, log_narrowing = _updated_by_roots(covariance, pull, information)
+    else:
+        diagonal = diagonals(widening)
+        diagonal += 1
+        covariance = np.asarray(np.linalg.solve(widening, covariance))
+        step, log_narrowing = (covariance @ pull[:, :, None])[:, :, 0], np.linalg.slogdet(widening)[1]
     fit = ((gradient + pull) * mean + pull * step).dot(filled(mean.shape[1]))
-    return (fit - np.linalg.slogdet(widening)[1]) / 2, mean + step, covariance
+    mean = mean + step
+    if np.vdot(step, step) > _FURTHEST**2:
+        # Far from the data the likelihood has a slope and no curvature, so a wide belief would run away.
+        mean = np.clip(mean - mean[:, information.diagonal().argmax(), None], -_FURTHEST, _FURTHEST)
+    return (fit - log_narrowing) / 2, mean, covariance
+
+
+def _updated_by_roots(covariance: Array, pull: Array, information: Array) -> tuple[Array, Array, Array]:
+    """Each new covariance, step and log determinant, by square roots: slower, but no variance is negative."""
+    variances, axes = np.linalg.eigh(covariance)
+    root = axes * np.sqrt(np.abs(variances))[:, None]
+    gains, axes = np.linalg.eigh(root.mT @ information @ root)
+    gains = 1 + np.abs(gains)
+    root = root @ axes / np.sqrt(gains)[:, None]
+    return root @ root.mT, times(root, times(root.mT, pull)), np.log(gains).sum(axis=1)
 
 
 def _reweighted(weights: Array, evidence: Array) -> Array:

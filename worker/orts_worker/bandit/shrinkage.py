@@ -34,7 +34,8 @@ class Contest(NamedTuple):
     def z(self) -> float:
         """The signed root of the deviance: by how many standard deviations the first arm leads."""
         total = self.won + self.lost
-        fitted = sum(count * math.log(count / total) for count in (self.won, self.lost) if count)
+        # Decay can leave a count so small that its part of the total rounds to 0.
+        fitted = sum(n * math.log(n / total) for n in (self.won, self.lost) if n and n / total)
         size = math.sqrt(max(0.0, 2 * (fitted - self.log_likelihood(0.0))))
         return math.copysign(size, self.won - self.lost * math.exp(self.offset))
 

@@ -142,7 +142,7 @@ def _trusted_movement(series: Series) -> Movement | None:
 def _add_last_batch(figures: ArmFigures, contrasts: Series, last: int | None) -> None:
     if len(contrasts.times) and last is not None and contrasts.times[-1] == float(last):
         estimate, variance = float(contrasts.estimates[-1]), float(contrasts.variances[-1])
-        if math.isfinite(estimate):
+        if math.isfinite(estimate) and math.isfinite(variance):
             figures.batch_contrast, figures.batch_contrast_sd = estimate, math.sqrt(variance)
 
 

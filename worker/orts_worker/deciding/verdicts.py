@@ -55,7 +55,8 @@ def judge(
     unit = 1.0
     if isinstance(policy := models.policy, DiscountedTS):
         unit = float(max(policy.belief(policy.compared(live))[0]))
-    to_drop, to_stop = (-_AGREEMENT * _NORMAL.inv_cdf(p) for p in (rules.drop_below, 1 - rules.stop_above))
+    to_drop = -_AGREEMENT * _NORMAL.inv_cdf(rules.drop_below)
+    to_stop = _AGREEMENT * _NORMAL.inv_cdf(rules.stop_above)
     findings.streaks.update(
         chances,
         {arm: loss for arm, loss in ranking.expected_loss.items() if loss is not None},
