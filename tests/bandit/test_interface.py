@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orts_worker.bandit import BetaTS, DiscountedTS, FullTS, OddsRatioTS, Tally, restore
+from orts_worker.bandit import BetaTS, DiscountedTS, FullTS, OddsRatioTS, Tally, ValueRatioTS, restore
 from tests.bandit.worlds import POLICIES, THREE_ARMS, assert_same_contrasts, conversions, names, taught
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -39,6 +40,20 @@ def test_shares_are_sound_for_any_counts(make, batches, live, aggressiveness, fl
     policy, arms = taught(make(), *batches), list("ABCDEF"[:live])
     assert_sound(policy.allocate(arms, aggressiveness, floor / live), arms, floor / live)
     assert all(math.isfinite(mean) and 0 < sd < math.inf for mean, sd in policy.contrasts().values())
+
+
+@pytest.mark.parametrize("kind", [OddsRatioTS, ValueRatioTS])
+@pytest.mark.parametrize("prior", [0.001, 1.4, 30, 1000])
+def test_auto_stays_within_reach_of_the_most_extreme_counts(kind, prior):
+    rng, arms = random.Random(0), list("ABCD")
+    for _ in range(10):
+        policy = kind("auto", prior)
+        for _ in range(6):
+            sizes = {arm: rng.choice([1, 50, 10**4, 10**9, 10**15]) for arm in arms}
+            policy.update({arm: (n, rng.choice([0, 1, n * 3 // 5, n])) for arm, n in sizes.items()})
+            allocation = policy.allocate(arms)
+            assert_sound(allocation, arms, 0)
+            assert all((loss or 0) < 10_000 for loss in allocation.expected_loss.values())
 
 
 @pytest.mark.parametrize("name", ["or-ts", "value", "beta-ts", "discounted-ts"])

@@ -28,6 +28,7 @@ KINDS = [
     {"segments": ["device"], "reward": "value", "subtract": "other"},
     {"segments": ["device"], "per_segment": True, "better": "lower"},
     {"input": "counts"},
+    {"input": "counts", "prior": 1000, "decay": "auto"},
     {"input": "counts", "reward": "value"},
     {"input": "counts", "policy": "discounted-ts"},
 ]

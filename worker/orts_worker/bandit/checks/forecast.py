@@ -23,6 +23,8 @@ _PATHS, _STEPS = 80, 20
 # The paths that stand for the 10th, 50th and 90th percentiles. Coarse steps miss some early verdicts.
 _RANKS = [5, 40, 72]
 _EVERY_STEP = np.arange(_STEPS + 1, dtype=np.float32)[:, None, None, None]
+# Values that hardly vary have a pace without bound, which single precision could not hold.
+_FASTEST = 1e24
 _QUANTILES = (np.arange(_PATHS) + 0.5) / _PATHS
 
 
@@ -66,7 +68,7 @@ def batches_to_verdict(outlooks: Sequence[Outlook]) -> list[list[float]]:
 def _play_out(plan: Plan, mean: Array, covariance: Array, pace: Array, limits: Array) -> NDArray[np.float32]:
     """The percentiles for a stack of experiments."""
     count, size = mean.shape
-    each, pace, (normals, walks) = np.arange(count)[:, None], pace[:, None], _draws()
+    each, pace, (normals, walks) = np.arange(count)[:, None], np.minimum(pace, _FASTEST)[:, None], _draws()
     weights, axes, means, variances = under_scales(mean, covariance, plan.scales, plan.scales[-1])
     drawn = (weights.cumsum(axis=1)[:, :-1, None] < _QUANTILES).sum(axis=1)
     truth = (means[each, drawn] + np.sqrt(variances)[each, drawn] * normals[:, :size]) @ axes
