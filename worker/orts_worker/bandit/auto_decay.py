@@ -117,7 +117,7 @@ class Bank(NamedTuple):
             weights, mean, covariance = _predicted(self.scales, weights, mean, covariance, step.batches)
             evidence, mean, covariance = _updated(mean - step.at, covariance, step.gradient, step.information)
             mean += step.at
-            weights = _reweighted(weights, trust * evidence)
+            weights = _reweighted(weights, evidence if trust == 1 else trust * evidence)
         return Bank(self.scales, weights, mean, symmetric(covariance))
 
     def joined(self, newcomers: int) -> "Bank":
@@ -172,12 +172,12 @@ def _predicted(
     scales: tuple[float, ...], weights: Array, mean: Array, covariance: Array, batches: int
 ) -> tuple[Array, Array, Array]:
     """The beliefs so many batches later, before those batches' data."""
-    chances, unbroken, kept = _dynamics(scales, batches)
+    chances, unbroken, kept, kept_of_mean = _dynamics(scales, batches)
     weights = weights + _LEAST_WEIGHT
     ahead = chances.dot(weights)
     flows = unbroken * weights / ahead[:, None]
     squares = (covariance + mean[:, :, None] * mean[:, None]).reshape(len(mean), -1)
-    mean = flows.dot(mean) * np.sqrt(kept)
+    mean = flows.dot(mean) * kept_of_mean
     flows *= kept
     covariance = flows.dot(squares).reshape(covariance.shape) - mean[:, :, None] * mean[:, None]
     # Whatever does not flow in, through a jump or through drift, is drawn from the prior.
@@ -189,7 +189,10 @@ def _predicted(
 def _updated(
     mean: Array, covariance: Array, gradient: Array, information: Array
 ) -> tuple[Array, Array, Array]:
-    """Kalman's update of each belief by a likelihood that is given around 0: log evidence and moments."""
+    """Kalman's update of each belief by a likelihood that is given around 0: log evidence and moments.
+
+    Overwrites `mean`.
+    """
     widening, pull = covariance @ information, gradient - mean.dot(information)
     if widening.item(widening.argmax()) > _MOST_NARROWING:
         covariance, step, log_narrowing = _updated_by_roots(covariance, pull, information)
@@ -199,7 +202,7 @@ def _updated(
         covariance = np.asarray(np.linalg.solve(widening, covariance))
         step, log_narrowing = (covariance @ pull[:, :, None])[:, :, 0], np.linalg.slogdet(widening)[1]
     fit = ((gradient + pull) * mean + pull * step).dot(filled(mean.shape[1]))
-    mean = mean + step
+    mean += step
     if np.vdot(step, step) > _FURTHEST**2:
         # Far from the data the likelihood has a slope and no curvature, so a wide belief would run away.
         mean = np.clip(mean - mean[:, information.diagonal().argmax(), None], -_FURTHEST, _FURTHEST)
@@ -246,11 +249,11 @@ def _narrowing(scales: tuple[float, ...], prior: float) -> tuple[Array, Array]:
 
 
 @lru_cache(256)
-def _dynamics(scales: tuple[float, ...], batches: int) -> tuple[Array, Array, Array]:
+def _dynamics(scales: tuple[float, ...], batches: int) -> tuple[Array, Array, Array, Array]:
     """Over so many batches, with a row for each belief that they may end in.
 
-    These are the chance of coming from each belief, the same without a jump on the way, and the part of
-    the variance that drift leaves.
+    These are the chance of coming from each belief, the same without a jump on the way, and the parts of
+    the variance and of the mean that drift leaves.
     """
     count = len(scales)
     jumps = _TRANSITIONS * (np.arange(REGIMES) == JUMPING)
@@ -260,4 +263,4 @@ def _dynamics(scales: tuple[float, ...], batches: int) -> tuple[Array, Array, Ar
     )
     kept = np.tile(np.where(np.arange(REGIMES) == DRIFTING, (1 - _RENEWAL) ** batches, 1.0), count)
     power = np.linalg.matrix_power
-    return power(calm + jump, batches), power(calm, batches), kept[:, None]
+    return power(calm + jump, batches), power(calm, batches), kept[:, None], np.sqrt(kept)[:, None]
