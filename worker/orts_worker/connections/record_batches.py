@@ -26,7 +26,7 @@ _TRANSACTIONAL = 0x10
 _CHECKSUM, _OLD_CHECKSUM = slice(17, 21), slice(12, 16)
 # Given more, fastcrc lets go of the interpreter, and getting it back costs more than the checksum.
 _CHECKED_AT_ONCE = 16_000
-_FEW_RECORDS = 50
+_FEW_RECORDS = 200
 NO_EPOCH = -1
 
 

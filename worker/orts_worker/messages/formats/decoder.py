@@ -22,7 +22,7 @@ from orts_worker.messages.formats.wants import Wants
 from orts_worker.turns import give_way
 
 # Each block has a fixed cost, but its columns are read at half the speed once it outgrows the cache.
-_BLOCK, _BLOCK_BYTES = 8_000, 4 << 20
+_BLOCK, _BLOCK_BYTES = 12_000, 12 << 20
 
 
 class RecordColumns(NamedTuple):
