@@ -19,8 +19,10 @@ from orts_worker.counting.table import (
     distinct,
     fingerprint,
     first_of_each,
+    hash_order,
     is_among,
     matching,
+    places_among,
 )
 from orts_worker.messages.events import Rows
 from orts_worker.messages.times import DAY, SECOND
@@ -113,7 +115,7 @@ class Identity:
         links = Table.concatenate(found)
         links = links.replace(place=ids.searchsorted(links["unit"]))
         (joining,) = (links["joins"] | links["joined_before"]).nonzero()
-        left, right = links["place"].take(joining), ids.searchsorted(links["other"].take(joining))
+        left, right = links["place"].take(joining), places_among(links["other"].take(joining), ids)
 
         def people(column: str) -> Index:
             used = links[column].take(joining)
@@ -206,7 +208,7 @@ def _once(links: Table) -> Table:
     if not links:
         return links
     key = _key(links)
-    order = key.argsort()
+    order = hash_order(key)
     (starts,) = first_of_each(key.take(order)).nonzero()
     if len(starts) == len(links):
         return links.take(order)
@@ -221,11 +223,12 @@ def _joins(links: Table, among: Mask | None) -> Mask:
     alias, login = links["kind"] == _ALIAS, links["kind"] == _ACCOUNT
     joins: Mask = alias if among is None else alias & among
     (logins,) = (login if among is None else login & among).nonzero()
-    logins = logins.take(links["unit"].take(logins).argsort())
-    first = first_of_each(links["unit"].take(logins))
-    if not first.all():
-        logins = logins.take(np.lexsort([links[name].take(logins) for name in ("other", "since", "unit")]))
-    joins[logins[first]] = True
+    joins[logins] = True
+    devices = links["unit"].take(logins)
+    ordered = np.sort(devices)
+    if len(rivals := logins[is_among(devices, ordered[~first_of_each(ordered)])]):
+        rivals = rivals.take(np.lexsort([links[name].take(rivals) for name in ("other", "since", "unit")]))
+        joins[rivals] = first_of_each(links["unit"].take(rivals))
     return joins
 
 

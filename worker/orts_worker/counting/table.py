@@ -62,11 +62,7 @@ class Table:
 
     def by_unit(self) -> "Table":
         unit = self["unit"]
-        if (unit[1:] >= unit[:-1]).all():
-            return self
-        rows = self.take(unit_order(unit))
-        # Units that differ only in their lowest bits may have been left in the wrong order.
-        return self.take(unit.argsort()) if (rows["unit"][1:] < rows["unit"][:-1]).any() else rows
+        return self if (unit[1:] >= unit[:-1]).all() else self.take(hash_order(unit))
 
     @staticmethod
     def concatenate(tables: Sequence["Table"]) -> "Table":
@@ -164,6 +160,19 @@ def grouping_order(keys: Column) -> Index:
 def unit_order(units: Column) -> Index:
     """A stable order by all but the hashes' lowest bits."""
     return grouping_order(units >> np.uint64(len(units).bit_length()))
+
+
+def hash_order(hashes: Column) -> Index:
+    """A stable argsort, and a quick one for values that differ in their top bits."""
+    ordered = hashes.take(order := unit_order(hashes))
+    return hashes.argsort(kind="stable") if (ordered[1:] < ordered[:-1]).any() else order
+
+
+def places_among(hashes: Column, ordered: Column) -> Index:
+    """As `ordered.searchsorted`, which takes several times longer for hashes that are in no order."""
+    order, places = hash_order(hashes), np.empty(len(hashes), np.intp)
+    places[order] = ordered.searchsorted(hashes.take(order))
+    return places
 
 
 def places_in_union(columns: Sequence[Column]) -> tuple[Column, list[Index]]:
