@@ -126,9 +126,9 @@ def test_a_partition_waits_while_it_is_far_ahead_of_one_with_a_backlog(slowest, 
 
 @pytest.mark.parametrize(
     ("records", "milliseconds", "gathers"),
-    [(50_000, 900, True), (50_000, 1000, False), (400_000, 100, False)],
+    [(50_000, 1900, True), (50_000, 2000, False), (400_000, 100, False)],
 )
-def test_a_backlog_is_sent_after_a_second_or_once_there_is_much_of_it(records, milliseconds, gathers):
+def test_a_backlog_is_sent_after_two_seconds_or_once_there_is_much_of_it(records, milliseconds, gathers):
     reports = ChunkSchedule(15 * SECOND)
     reports.sent(records, NOW)
     read = [ProgressReport("events", 0, 0, records, behind=True)]

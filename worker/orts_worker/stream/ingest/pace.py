@@ -11,7 +11,7 @@ from orts_worker.stream.ingest.partitions import PartitionReader
 
 _SHORTEST_ROUND = 10 * MILLISECOND
 _BUSY_ROUND = 150 * MILLISECOND
-_LONGEST_ROUND = SECOND
+_LONGEST_ROUND, _LONGEST_GATHERING = SECOND, 2 * SECOND
 _ROUND_RECORDS, _BACKLOG_RECORDS = 500, 400_000
 # Rounds lengthen slowly, so that the start of a burst is not taken for a trickle.
 _GROWTH = 1.25
@@ -44,7 +44,7 @@ class ChunkSchedule:
 
     def gathers_backlog(self, reports: Collection[ProgressReport], now: int) -> bool:
         """Whether to read on before reporting. Each chunk has a fixed cost in every shard."""
-        longest = min(_LONGEST_ROUND, self._longest_silence)
+        longest = min(_LONGEST_GATHERING, self._longest_silence)
         recent = self._sent_at is not None and now < self._sent_at + longest
         small = sum(report.end - report.start for report in reports) < _BACKLOG_RECORDS
         unfinished = [r for r in reports if r.drained_at is None and r.end > r.start]
