@@ -153,6 +153,27 @@ def test_a_slight_fall_that_looks_like_an_ordinary_lead_is_a_breach_that_disable
     assert shop.allocation.advice.winner is None
 
 
+@pytest.mark.parametrize("sales", [(0, 0), (0, 1), (2, 5)], ids=str)
+def test_a_lead_that_may_be_chance_explains_no_breach(sales):
+    shop = Shop(arms=("A", "B"))
+    shop.learn(
+        *(
+            tallies(
+                0, name, **{arm: (20_000, n, float(n), float(n)) for arm, n in zip("AB", hits, strict=True)}
+            )
+            for name, hits in (("", sales), ("m", (1_000, 1_500)))
+        )
+    )
+    assert shop.disabled == ["B"]
+
+
+def test_every_arm_with_a_held_breach_is_named():
+    shop = Shop(arms=tuple("ABCDEFGH"))
+    shop.trade(4, {"A": 0.5})
+    warnings = [each.text for each in findings(shop.allocation) if each.level == "warning"]
+    assert "The guard on “m” also holds back “G” and “H”, for the same reason." in warnings
+
+
 @pytest.mark.parametrize(("refunded", "hours"), [(1.25, 4), (1.08, 60)])
 def test_an_ordinary_lead_in_sales_earns_no_margin_on_top_of_itself(refunded, hours):
     shop = Shop()

@@ -130,7 +130,8 @@ def _guards(allocation: Allocation) -> Iterator[Finding]:
                 yield Finding("warning", text, NextStep("Once that is mended, enable it again.", [enable]))
         if more := disabled[_MOST_IN_FULL:]:
             yield Finding("warning", f"{guard} also disabled {names(more)}.")
-        for arm in [arm for arm in metric.held if arm in metric.breached][:_MOST_IN_FULL]:
+        held = [arm for arm in metric.held if arm in metric.breached]
+        for arm in held[:_MOST_IN_FULL]:
             does = "would hold back the winner" if arm == allocation.winner else "holds back"
             text = (
                 f"{guard} {does} {quoted(arm)}: it is more than {margin}, but converts more too. "
@@ -139,6 +140,8 @@ def _guards(allocation: Allocation) -> Iterator[Finding]:
             disable = command("disable", allocation.experiment, "--arm", arm)
             advice = f"If {reference} is sound, widen the margin or disable the arm."
             yield Finding("warning", text, NextStep(advice, [disable]))
+        if more := held[_MOST_IN_FULL:]:
+            yield Finding("warning", f"{guard} also holds back {names(more)}, for the same reason.")
         if suspects := [arm for arm in metric.held if arm not in metric.breached]:
             does = "suspects" if allocation.winner else "holds back"
             yield Finding("note", f"{guard} {does} {names(suspects)}, which may be more than {margin}.")

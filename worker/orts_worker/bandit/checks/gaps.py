@@ -27,7 +27,7 @@ _WIDE = 1.3
 class Gaps(NamedTuple):
     """The arm's conversion rate over the reference's in each span, or 1 where nothing is allowed for."""
 
-    # Everywhere, since a reference that was broken from the start looks just like a better arm.
+    # Wherever it is shown, since a reference that was broken from the start looks just like a better arm.
     lead: Array
     # Where the gap is new or wide, so that the reference may well be broken.
     doubt: Array
@@ -56,9 +56,9 @@ def find_gaps(sums: Array) -> Gaps:
     usual = stretches[0]
     for stretch, (first, end) in zip(stretches, pairwise(cuts), strict=True):
         spans, ratio = compared[first:end], float(_ratio(stretch))
-        lead[spans] = ratio
+        lead[spans] = _shown(stretch)
         if ratio >= _WIDE or _deviance(stretch, _WIDE) < _GAP**2:
-            doubt[spans] = np.maximum(doubt[spans], _shown(stretch))
+            doubt[spans] = np.maximum(doubt[spans], lead[spans])
         (_, rates), (units, usual_rates) = sizes_and_means(stretch), sizes_and_means(usual)
         # The level moves too, so the reference has slumped only if it fell by more than the arm rose.
         if slumping := bool(rates.prod() < usual_rates.prod()) and _is_wider(stretch, usual):
@@ -66,7 +66,7 @@ def find_gaps(sums: Array) -> Gaps:
             excuse[spans] = max(ratio / min(float(_ratio(usual) * np.exp(_ERRORS * error)), 1.0), 1.0)
             continue
         if _is_wider(stretch, stretches[-1]):
-            excuse[spans] = _shown(stretch)
+            excuse[spans] = lead[spans]
         usual = max(usual, stretch, key=lambda each: each[LOOKS])
     return Gaps(lead, doubt, excuse, slumping)
 
