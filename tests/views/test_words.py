@@ -101,12 +101,22 @@ def test_a_winner_is_set_against_a_better_lift_from_other_hours():
     hours += steady("e", range(8, 40), B=0.06, C=0.04)
     allocation = allocation_of(run("e", hours, arms=list("ABC"), decay=0), "e")
     told(
-        replace(allocation, advice=Advice(winner="B")),
+        allocation,
         "“B” has won by the stop rule, but the lifts favour “C”.",
-        "the lifts or the chance may be out of date",
-        "Find out why the lifts favour “C” before you stop",
+        "“B” did better head to head",
+        "Find out why the lifts favour “C”. Then you can stop",
     )
-    told(replace(allocation, advice=Advice(drop=["A", "C"])), "You can drop “A”, which")
+    told(replace(allocation, advice=Advice()), "the lifts or the chance may be out of date")
+    # The drift verdict lapses, while a lift from the first hours stays as it was.
+    calm = replace(allocation, drift=replace(allocation.drift, verdict="steady"))
+    told(calm, "“B” did better head to head")
+    told(replace(calm, advice=Advice(drop=["A", "C"])), "head to head", "You can drop “A”, which")
+
+
+def test_a_disabled_reference_is_no_rival():
+    rig = run("e", steady("e", range(8), A=0.07, B=0.05, C=0.04), arms=list("ABC"))
+    rig.command("e", Disable("A"))
+    told(allocation_of(rig, "e"), "“B” is well ahead, but has not won yet.", "below that of “A”")
 
 
 @pytest.mark.parametrize(

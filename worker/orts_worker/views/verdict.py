@@ -14,7 +14,7 @@ from orts_worker.messages.times import SECOND
 from orts_worker.views import formats
 from orts_worker.views.findings import NextStep, command
 from orts_worker.views.formats import about, names, quoted, statistic
-from orts_worker.views.tables import counted_units, is_live, tone
+from orts_worker.views.tables import arms_of, counted_units, is_live, tone
 
 Stage = Literal["waiting", "learning", "withheld", "won", "concluded"]
 
@@ -127,7 +127,9 @@ def _unbeaten_by(allocation: Allocation, arm: str) -> list[str]:
         lifts = _lifts_in_play(allocation)
         return [other for other, lift in lifts.items() if other != arm and tone(lift, better) != "bad"]
     lift = allocation.arms[arm].lift if arm in allocation.arms else None
-    return [reference] if reference and lift and tone(lift, better) != "good" else []
+    if not (reference and lift) or arms_of(allocation)[reference].state == "disabled":
+        return []
+    return [] if tone(lift, better) == "good" else [reference]
 
 
 def _reasons(allocation: Allocation, stage: Stage, wait: str | None, live: bool) -> Iterator[str]:
@@ -199,6 +201,9 @@ def _best_lift(allocation: Allocation, front: str, favoured: str) -> str:
         said = f"The lifts favour the reference, {quoted(favoured)}, over {quoted(front)}."
     if front != allocation.leader:
         return said
+    # The rules set the two arms against each other, where a lift sets each against the reference.
+    if front == allocation.advice.winner or favoured in allocation.advice.drop:
+        return f"{said} But {quoted(front)} did better head to head, so the lifts may be out of date."
     if allocation.drift.verdict == "drifting":
         return f"{said} The differences have changed, so the lifts or the chance may be out of date."
     return f"{said} Where the lifts and the chance disagree, trust the lifts."
@@ -228,7 +233,7 @@ def _step(allocation: Allocation, stage: Stage) -> NextStep | None:
     if stage == "won" and advice.winner:
         stop = f"stop, and give {quoted(advice.winner)} all the traffic"
         if favoured:
-            text = f"Find out why the lifts favour {quoted(favoured)} before you {stop}."
+            text = f"Find out why the lifts favour {quoted(favoured)}. Then you can {stop}."
         elif _unbeaten_by(allocation, advice.winner):
             text = f"If you need no proof that it is better, you can {stop}."
         else:
