@@ -1,6 +1,5 @@
 """Where an experiment stands, what to do next, and the statistics behind that."""
 
-import re
 from collections.abc import Iterator
 from statistics import median_high
 from typing import Literal, NamedTuple
@@ -11,16 +10,15 @@ from orts_worker.messages.outputs import Allocation
 from orts_worker.messages.phrases import counted
 from orts_worker.messages.shares import percent
 from orts_worker.messages.times import SECOND
-from orts_worker.views import formats
 from orts_worker.views.findings import NextStep, command
 from orts_worker.views.formats import about, names, quoted, statistic
-from orts_worker.views.tables import arms_of, counted_units, is_live, tone
+from orts_worker.views.standing import WELL_AHEAD, doubt_about, favoured_over, standing, unbeaten_by
+from orts_worker.views.tables import counted_units, is_live
 
 Stage = Literal["waiting", "learning", "withheld", "won", "concluded"]
 
-_LEADS, _WELL_AHEAD = 0.75, 0.95
+_LEADS = 0.75
 _MOST_COMMANDS = 5
-_NO_LIFT = Interval(0.0, 0.0, 0.0)
 
 
 class Verdict(NamedTuple):
@@ -69,7 +67,7 @@ def _headline(allocation: Allocation) -> tuple[Stage, str]:
     if allocation.checks.sample_ratio == "mismatch":
         return "withheld", "Check the traffic split before you act on these figures."
     if advice.winner:
-        doubt = _doubt(allocation, advice.winner)
+        doubt = doubt_about(allocation, advice.winner)
         return "won", f"{quoted(advice.winner)} has won{f' by the stop rule, but {doubt}' if doubt else ''}."
     if advice.withheld:
         return "withheld", f"No verdict yet: {advice.withheld.rstrip('.')}."
@@ -85,59 +83,16 @@ def _headline(allocation: Allocation) -> tuple[Stage, str]:
     best = allocation.arms[leader].p_best or 0.0
     if best < _LEADS:
         return "learning", "No arm is clearly ahead."
-    if doubt := _doubt(allocation, leader):
+    if doubt := doubt_about(allocation, leader):
         return "learning", f"{quoted(leader)} leads, but {doubt}."
-    ahead = "is well ahead" if best > _WELL_AHEAD else "leads"
+    ahead = "is well ahead" if best > WELL_AHEAD else "leads"
     return "learning", f"{quoted(leader)} {ahead}, but has not won{'' if _is_over(allocation) else ' yet'}."
-
-
-def _doubt(allocation: Allocation, arm: str) -> str | None:
-    """What the lifts hold against an arm. They do not come from the policy, as its chance does."""
-    if favoured := _favoured_over(allocation, arm):
-        return f"the lifts favour {quoted(favoured)}"
-    if unbeaten := _unbeaten_by(allocation, arm):
-        return f"is not shown to be better than {names(unbeaten)}"
-    return None
-
-
-def _lifts_in_play(allocation: Allocation) -> dict[str, Interval]:
-    """A stalled arm's lift is from before it stalled, so it is no rival."""
-    return {
-        arm: lift
-        for arm, figures in allocation.arms.items()
-        if (lift := _NO_LIFT if arm == allocation.reference else figures.lift)
-        and is_live(allocation, arm)
-        and arm not in allocation.checks.stalled_arms
-    }
-
-
-def _favoured_over(allocation: Allocation, arm: str | None) -> str | None:
-    """The arm with the best lift, if a reader can see that it is better than this arm's."""
-    lifts = _lifts_in_play(allocation)
-    if arm not in lifts:
-        return None
-    best = (min if allocation.better == "lower" else max)(lifts, key=lambda each: lifts[each].estimate)
-    return None if formats.lift(lifts[best].estimate) == formats.lift(lifts[arm].estimate) else best
-
-
-def _unbeaten_by(allocation: Allocation, arm: str) -> list[str]:
-    """The arms that a lift compares with this one, without showing that this one is better."""
-    reference, better = allocation.reference, allocation.better
-    if arm == reference:
-        lifts = _lifts_in_play(allocation)
-        return [other for other, lift in lifts.items() if other != arm and tone(lift, better) != "bad"]
-    lift = allocation.arms[arm].lift if arm in allocation.arms else None
-    if not (reference and lift) or arms_of(allocation)[reference].state == "disabled":
-        return []
-    return [] if tone(lift, better) == "good" else [reference]
 
 
 def _reasons(allocation: Allocation, stage: Stage, wait: str | None, live: bool) -> Iterator[str]:
     front = allocation.winner or allocation.advice.winner or allocation.leader
     if stage != "waiting" and front in allocation.arms and allocation.batches.fitted:
-        yield from _standing(allocation, front)
-        if favoured := _favoured_over(allocation, front):
-            yield _best_lift(allocation, front, favoured)
+        yield from standing(allocation, front)
     if allocation.segmentation and allocation.segmentation.summary:
         yield allocation.segmentation.summary
     if wait:
@@ -153,60 +108,6 @@ def _reasons(allocation: Allocation, stage: Stage, wait: str | None, live: bool)
     if (routed := allocation.segmentation) and routed.per_segment and routed.gain and live:
         single = f"giving everyone {quoted(routed.best_single_arm)}"
         yield _gain(allocation, routed.gain, "Choosing by segment", single)
-
-
-def _standing(allocation: Allocation, arm: str) -> Iterator[str]:
-    figures, sentences = allocation.arms[arm], []
-    if figures.p_best is not None:
-        best = (
-            "best single arm"
-            if allocation.segmentation and allocation.segmentation.per_segment
-            else "best arm"
-        )
-        sentences.append(f"The chance that {quoted(arm)} is the {best} is {formats.chance(figures.p_best)}.")
-    if figures.lift and arm != allocation.reference:
-        sentences.append(_against_reference(allocation, figures.lift))
-        spans_zero = not tone(figures.lift, allocation.better)
-    else:
-        unclear = [
-            other
-            for other in _unbeaten_by(allocation, arm)
-            if not tone(allocation.arms[other].lift, allocation.better)
-        ]
-        if spans_zero := bool(unclear):
-            sentences.append(f"The likely range of the lift includes 0 for {names(unclear)}.")
-    if spans_zero and (figures.p_best or 0.0) > _WELL_AHEAD:
-        sentences.append("The range is the stricter test: unlike the chance, it allows for daily looks.")
-    if sentences:
-        yield " ".join(sentences)
-
-
-def _against_reference(allocation: Allocation, lift: Interval) -> str:
-    what = "value per exposure" if allocation.reward == "value" else "conversion rate"
-    size = formats.lift(lift.estimate)
-    side = "below" if size.startswith("-") else "above"
-    return (
-        f"Its {what} is {re.sub('[+-]', '', size)} {side} that of {quoted(allocation.reference)} "
-        f"(likely {formats.lift_range(lift)})"
-        + (", and lower is better." if allocation.better == "lower" else ".")
-        + ("" if tone(lift, allocation.better) else " That range includes 0, so it may be no better.")
-    )
-
-
-def _best_lift(allocation: Allocation, front: str, favoured: str) -> str:
-    if favoured != allocation.reference and (lift := allocation.arms[favoured].lift):
-        said = f"{quoted(front)} does not have the best lift: {quoted(favoured)} does. "
-        said += _against_reference(allocation, lift)
-    else:
-        said = f"The lifts favour the reference, {quoted(favoured)}, over {quoted(front)}."
-    if front != allocation.leader:
-        return said
-    # The rules set the two arms against each other, where a lift sets each against the reference.
-    if front == allocation.advice.winner or favoured in allocation.advice.drop:
-        return f"{said} But {quoted(front)} did better head to head, so the lifts may be out of date."
-    if allocation.drift.verdict == "drifting":
-        return f"{said} The differences have changed, so the lifts or the chance may be out of date."
-    return f"{said} Where the lifts and the chance disagree, trust the lifts."
 
 
 def _gain(allocation: Allocation, gain: Interval, doing: str, instead: str) -> str:
@@ -229,12 +130,12 @@ def _gain(allocation: Allocation, gain: Interval, doing: str, instead: str) -> s
 
 def _step(allocation: Allocation, stage: Stage) -> NextStep | None:
     key, advice = allocation.experiment, allocation.advice
-    favoured = _favoured_over(allocation, advice.winner or allocation.leader)
+    favoured = favoured_over(allocation, advice.winner or allocation.leader)
     if stage == "won" and advice.winner:
         stop = f"stop, and give {quoted(advice.winner)} all the traffic"
         if favoured:
             text = f"Find out why the lifts favour {quoted(favoured)}. Then you can {stop}."
-        elif _unbeaten_by(allocation, advice.winner):
+        elif unbeaten_by(allocation, advice.winner):
             text = f"If you need no proof that it is better, you can {stop}."
         else:
             text = f"You can {stop}."
