@@ -4,6 +4,7 @@ A header with one meaning is believed unless the values belie it. One with two n
 """
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from shlex import quote
 
@@ -13,7 +14,6 @@ from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.phrases import listed
 from orts_worker.offline.reading.cells import read_numbers
 from orts_worker.offline.reading.headers import RATE, goal_word, plain, recognise
-from orts_worker.offline.reading.number_formats import shown_as_percentages
 from orts_worker.offline.reading.table import InputTable, as_text
 
 # Headers that people put over a count and over a rate alike, unless that of the exposures is alike.
@@ -93,9 +93,9 @@ def _stated_percentages(table: InputTable, header: str, values: pl.Series, has_r
         of_table = not _FILLER.sub("", _PERCENT.sub("", title)) and not table.unused()
         if of_column or of_table:
             return f"{title[:80]!r} stands above the header"
-    if table.file.kind == "xlsx":
-        shown = shown_as_percentages(table.file.read(), table.sheet)
-        if shown and set(values.drop_nulls()) <= {0, *shown}:
+    for sheet, shown in table.file.percentages.items():
+        # A long column of other percentages has the same numbers, but not as often.
+        if shown and table.sheet in (None, sheet) and Counter(filter(None, values)) <= shown:
             return "the sheet shows its numbers with a % sign"
     return None
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -19,6 +20,7 @@ from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.periods import Dating
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.headers import candidates, named_positions
+from orts_worker.offline.reading.number_formats import shown_as_percentages
 from orts_worker.offline.reading.options import NamedColumn, ReadOptions
 
 # Conversions beside counts of exposures are called orders, since they are counted and not joined.
@@ -64,6 +66,11 @@ class InputFile:
     def read(self) -> bytes:
         with self.open() as stream:
             return stream.read()
+
+    @cached_property
+    def percentages(self) -> dict[str, Counter[float]]:
+        """The numbers that each sheet shows with a % sign. All sheets share the styles, which may be many."""
+        return shown_as_percentages(self.read()) if self.kind == "xlsx" else {}
 
 
 @contextmanager
