@@ -49,7 +49,16 @@ SHORT_COUNTS = {"A": (3000, 4), "B": (3000, 5)}
 
 
 @pytest.mark.parametrize("table", [SHORT, "metric,A,B\nvisitors,3000,3000\nconversions,4,5\n"])
-@pytest.mark.parametrize("title", ["Conversions in %, May 2025", "All figures are percentages", ",,(%)"])
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Conversions in %, May 2025",
+        "All figures are percentages",
+        ",,(%)",
+        "Visitors and conversion rate (%)",
+        "Conversions (%) and lift (%)",
+    ],
+)
 def test_a_title_can_say_that_they_are_percentages(write, replay, title, table):
     name = write("c.csv", f"{title}\n{table}")
     with pytest.raises(InvalidInput, match=r"percentage.*stands above the header"):
@@ -62,6 +71,12 @@ def test_a_title_can_say_that_they_are_percentages(write, replay, title, table):
     [
         f"Conversions with 20% off\n{SHORT}",
         f"Conversions at 95 percent confidence\n{SHORT}",
+        f"Conversions, 20% holdout\n{SHORT}",
+        f"Conversions and rate (%)\n{SHORT}",
+        f"Conversions and % change\n{SHORT}",
+        f"Conversions with the lift in %\n{SHORT}",
+        f"Conversions for the percent-off coupon\n{SHORT}",
+        f"From /reports/conversions?shop=caf%C3%A9\n{SHORT}",
         f"Traffic split (%),50\n{SHORT}",
         ",,,%\nvariant,visitors,conversions,lift\nA,3000,4,0\nB,3000,5,25\n",
         "Conversions in %\nvariant,visitors,conversions,conv. rate\nA,3000,4,0.13\nB,3000,5,0.17\n",

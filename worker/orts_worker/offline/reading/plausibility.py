@@ -21,6 +21,12 @@ _COUNT_OR_RATE = re.compile(r"conver(t|ted|sion)|success|outcome|reward|clicked|
 _SAME_FORM = ("exposure", "impression", "exposed", "sent")
 # Percent as a unit, unlike that in "20% off" or "95 percent confidence".
 _PERCENT = re.compile(r"(?i)(?<!\d)(?<!\d[\s-])(%|\b(per ?cent(ages?)?|pct)\b)(?!\s*\d)")
+# From here on, a title speaks of another percentage. The last is an escape in a URL.
+_OTHER_PERCENT = re.compile(
+    r"(?i)((\band|&) rates?\b|\b((up)?lift|change|difference)s?\W+(in )?(%|per ?cent)"
+    r"|(%|per ?cent(age)?)[\s-]*(off|discount|holdout|(up)?lift|change|difference|of traffic)\b"
+    r"|%[0-9a-f]{2}).*"
+)
 # The other words of a title that gives the unit of a whole table.
 _FILLER = re.compile(r"(?i)\b(all|the|figures|values|numbers|results|units?|are|shown|given|in|as)\b|\W")
 # Bounds on the log of the odds that the values give for percentages.
@@ -87,7 +93,9 @@ def _sign_of_percentages(table: InputTable, rows: pl.DataFrame, role: str) -> st
 
 def _stated_percentages(table: InputTable, header: str, values: pl.Series, has_rate: bool) -> str | None:
     """Where the file itself says so, outside the header."""
-    for title in filter(_PERCENT.search, table.titles):
+    for title in table.titles:
+        if not _PERCENT.search(_OTHER_PERCENT.sub("", title)):
+            continue
         # Such a title may speak of another column.
         of_column = plain(header).removesuffix("s") in plain(title) and not has_rate
         of_table = not _FILLER.sub("", _PERCENT.sub("", title)) and not table.unused()
