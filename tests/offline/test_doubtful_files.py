@@ -159,6 +159,21 @@ def test_a_key_that_first_appears_late_is_read(write, replay):
     assert replay(name).counts == {"A": (6001, 1), "B": (6000, 0)}
 
 
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["user_id,variant,converted,revenue\n1,A,1,10\n2,B,1,\n3,B,0,\n"],
+        ["user_id,variant\n1,A\n2,B\n", "user_id,goal,revenue\n1,buy,10\n2,buy,\n1,signup,\n"],
+        ["variant,visitors\nA,500\nB,500\n", "user_id,variant,revenue\n1,A,10\n2,B,\n"],
+    ],
+)
+def test_a_conversion_with_a_blank_value_is_reported_where_values_count(write, replay, texts):
+    names = [write(name, text) for name, text in zip(("visits.csv", "orders.csv"), texts, strict=False)]
+    note = f"{names[-1]}, line 3: 'revenue' is blank in 1 conversion, and was taken as 0."
+    assert note in replay(*names, "--reward", "value", "--goal", "buy").told
+    assert "is blank" not in replay(*names, "--goal", "buy").told
+
+
 def test_a_blank_count_is_zero_or_unknown_as_the_user_says(write, replay, refusal):
     name = write("c.csv", "day,arm,views,clicks\n1,A,50,2\n1,B,50,3\n2,A,60,2\n2,B,60,\n")
     assert "line 5: 'clicks' is blank" in refusal(name)

@@ -8,7 +8,7 @@ import polars as pl
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_NAME_LENGTH, MAX_VALUE
 from orts_worker.messages.periods import HORIZON, ORIGIN, Dating
-from orts_worker.messages.phrases import listed
+from orts_worker.messages.phrases import counted, listed
 from orts_worker.messages.placeholders import PLACEHOLDERS, UNLINKABLE
 from orts_worker.messages.times import DAY
 from orts_worker.offline.notes import LINE_BITS, ReadingNotes
@@ -78,6 +78,7 @@ class _RowCollector:
         if table.has("id") and not table.has("other"):
             _check_repeated_orders(table)
         labels = [(shapes.goal_of(names), names.experiment) for names in table.names]
+        _note_blank_values(table, [goal for goal, _ in labels])
         self.events.add_conversions(table.rows, labels)
 
     def _add_exposures(self, table: InputTable) -> None:
@@ -125,6 +126,8 @@ class _RowCollector:
         if table.has("id") and (not table.has("unit") or "id" in table.named):
             first = pl.col("id").is_null() | pl.col("id").is_first_distinct().over("experiment", "goal")
             table.leave_out(~first, "its order has been counted")
+        if table.has("unit"):
+            _note_blank_values(table.only(_outcome > 0), shapes.goals_of_outcomes(table))
         self.orders.append(table)
 
     def _add_log(self, table: InputTable) -> None:
@@ -177,6 +180,7 @@ class _RowCollector:
             converted.assign(time=pl.when(same_day).then(_time).otherwise(when))
             cause = "the conversion's time is before 2000 or after 2999, so the unit has not converted"
             converted.leave_out(~_time.is_between(ORIGIN, HORIZON), cause)
+        _note_blank_values(converted, goals)
         self.events.add_conversions(converted.rows, list(zip(goals, keys, strict=True)))
         for role, goal in _further_goals(table):
             # The cell is the value too, so that a column of amounts serves a metric of values.
@@ -241,6 +245,19 @@ def _check_outcomes(table: InputTable) -> None:
         table.note(f"a blank {table.header('conversions')!r} is no conversion.")
         table.assign(conversions=_outcome.fill_null(0))
     table.leave_out(_outcome < 0, "impossible: the outcome is negative")
+
+
+def _note_blank_values(converted: InputTable, goals: Sequence[str]) -> None:
+    """A goal that never has a value, such as a sign-up beside orders, needs no word."""
+    if not (converted.options.valued and "value" in converted.rows and converted.rows["value"].has_nulls()):
+        return
+    blank, goal = pl.col("value").is_null(), pl.lit(pl.Series(goals)).gather(pl.col("label"))
+    rows = converted.rows.select("row", "value", goal=goal).filter(blank & ~blank.all().over("goal"))["row"]
+    if len(rows):
+        converted.notes.add(
+            f"{converted.notes.place(rows[0])}: {converted.header('value')!r} is blank in "
+            f"{counted(len(rows), 'conversion')}, and was taken as 0."
+        )
 
 
 def _check_repeated_orders(table: InputTable) -> None:
