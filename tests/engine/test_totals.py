@@ -199,6 +199,37 @@ def test_an_import_on_mirrored_topics_counts_each_event_once(way, neighbour):
     assert revenue(new) == revenue(calm)
 
 
+def mirror(events, shift, *keys):
+    """A deployment that has read these events, each at an offset of its own."""
+    rig = Rig(now=T0 + HOUR)
+    for key in keys:
+        rig.apply(key, reward="value")
+    rig.send([conversion("other", "u", T0)] * shift + events, T0 + HOUR)
+    return rig
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["shared", "named"])
+@pytest.mark.parametrize("imports", ["x", "x y", "x x", "x own"])
+def test_a_mirrored_order_has_its_value_once_whatever_else_is_imported(imports, named):
+    units = [f"u{n}" for n in range(20)]
+    events = [exposure(key, "A", unit, T0) for key in "xy" for unit in units]
+    orders = [{"experiment": key} for key in "xy"] if named else [{}]
+    events += [conversion("buy", unit, T0, value=5, **more) for more in orders * 2 for unit in units]
+    rig = mirror(events, 0, "y")
+    for shift, name in enumerate(imports.split(), 1):
+        key = name.replace("own", "x")
+        export = (rig if name == "own" else mirror(events, shift, key)).export(key)
+        rig.declare(key, None)
+        rig.import_(export, awaits_backfill=True)
+        rig.backfill(key, f"run{shift}")
+        rig.command(key, Backfilled(0))
+        rig.restart()
+    rig.advance(T0 + 2 * NOW * HOUR)
+    for key in "xy":
+        assert rig.batches(key, ("exposures", "conversions", "value_sum")) == {T0: {"A": (20, 20, 200)}}
+        assert (rig.events(key).conversions, rig.events(key).conversions_without_exposure) == (40, 0)
+
+
 def revenue(rig):
     batches = rig.batches("x", ("exposures", "conversions", "value_sum"), "revenue")
     return {start: arms for start, arms in batches.items() if start >= T0 + (NOW - 2) * HOUR}

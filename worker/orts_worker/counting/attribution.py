@@ -117,32 +117,28 @@ def conversion_keys(rows: Table) -> Column:
 
 
 def distinct_conversions(rows: Table) -> int:
+    """How many there are among rows that are all meant for one experiment."""
+    rows = rows.without("target")
     return len(distinct(conversion_keys(with_local_ids(rows, rows))))
 
 
 def with_local_ids(rows: Table, among: Table) -> Table:
-    """Give each `foreign` conversion the id of its twin here, if any. `among` has all of their units'.
+    """Make each `foreign` conversion a copy of its twin here, if any. `among` has all of their units'.
 
     One that came with no id is known by its record, so it has another in a mirrored topic. Twins are the same
-    in all else, and are paired one to one.
+    in all else. They are paired one to one, and for each import apart.
     """
     if "foreign" not in rows or not rows["foreign"].any():
         return rows
-    keys, foreign, sides = conversion_keys(among), among["foreign"] != 0, []
-    for side in (foreign, ~foreign):
-        (places,) = (side & ~is_among(keys, np.sort(keys[~side]))).nonzero()
-        places = places[np.unique(keys[places], return_index=True)[1]]
-        alike = conversion_keys(among.take(places).without("id"))
-        order = alike.argsort(kind="stable")
-        rank = np.arange(len(order)) - alike[order].searchsorted(alike[order])
-        sides.append((places[order], fingerprint(alike[order], rank)))
-    (theirs, their_keys), (ours, our_keys) = sides
+    theirs = among.where(among["foreign"] != 0)
+    ours = _possible_twins(theirs, among.where(among["foreign"] == 0))
+    (theirs, their_keys), (ours, our_keys) = _unpaired(theirs, ours), _unpaired(ours, theirs)
     _, their, our = np.intersect1d(their_keys, our_keys, return_indices=True)
-    order = keys[theirs[their]].argsort()
-    row, found = matching(conversion_keys(rows), keys[theirs[their[order]]])
-    ids = rows["id"].astype(np.uint64)
-    ids[row] = among["id"][ours[our[order[found]]]]
-    return rows.replace(id=ids)
+    order = (keys := _keys_by_import(theirs)[their]).argsort()
+    row, found = matching(_keys_by_import(rows), keys[order])
+    ids, foreign = rows["id"].astype(np.uint64), rows["foreign"].copy()
+    ids[row], foreign[row] = ours["id"][our[order[found]]], 0
+    return rows.replace(id=ids, foreign=foreign)
 
 
 def first_exposures(exposures: Table, remembered: Table, terms: CountingRules) -> Table:
@@ -226,6 +222,28 @@ def lumped(counted: Table, terms: CountingRules) -> Table:
     example[kind] = np.arange(len(kind))
     (met,) = units.nonzero()
     return counted.take(example.take(met)).replace(others=units.take(met) - 1)
+
+
+def _keys_by_import(conversions: Table) -> Column:
+    return fingerprint(conversion_keys(conversions), conversions["foreign"])
+
+
+def _possible_twins(foreign: Table, local: Table) -> Table:
+    """Each local conversion once for every import that has one like it, and for which it is meant."""
+    foreign = foreign.take(np.unique(_keys_by_import(foreign.without("id")), return_index=True)[1])
+    order = (keys := conversion_keys(local.without("id"))).argsort()
+    row, found = matching(conversion_keys(foreign.without("id")), keys[order])
+    twins = local.take(order[found]).replace(foreign=foreign["foreign"][row])
+    return twins.where((twins["target"] == 0) | (twins["target"] == foreign["target"][row]))
+
+
+def _unpaired(rows: Table, others: Table) -> tuple[Table, Column]:
+    """Those whose ids the others lack, each once, with a key that the nth of any alike ones shares."""
+    keys, first = np.unique(_keys_by_import(rows), return_index=True)
+    rows = rows.take(first[~is_among(keys, np.sort(_keys_by_import(others)))])
+    order = np.lexsort((rows["id"], alike := _keys_by_import(rows.without("id"))))
+    alike = alike[order]
+    return rows.take(order), fingerprint(alike, np.arange(len(alike)) - alike.searchsorted(alike))
 
 
 def _groups(rows: Table, terms: CountingRules) -> Column:

@@ -198,9 +198,10 @@ def _add_remembered(join: Join, enrolment: Enrolment, rows: Table) -> None:
 
 def _add_conversions(join: Join, key: str, goal: str, rows: Table) -> None:
     counted, rows = rows["counted"] != 0, owned_by(join.goals[goal], rows.without("counted"))
-    if join.enrolments[key].coverage.foreign:
-        rows = rows.replace(foreign=np.ones(len(rows), np.bool_))
-    join.adopt(join.enrolments[key], rows.where(counted))
+    enrolment = join.enrolments[key]
+    foreign = (rows["foreign"] != 0) | enrolment.coverage.foreign
+    rows = rows.with_sparse(foreign=narrowest(foreign * enrolment.importing_from))
+    join.adopt(enrolment, rows.where(counted))
     rows = rows.where(~counted)
     rows = unseen(rows, join.units.conversions.lookup(distinct(rows["unit"])))
     # They are meant for this experiment alone, or others here would count a stranger's events.

@@ -32,6 +32,7 @@ class Units:
         self.remembered = Runs(within("remembered", stored))
         # With a `time`, an `owner`, a `value`, an `id`, a `generation`, and the `target` that it names.
         # A `copy` is one that a backfill or an import has put in its target's totals alone.
+        # One whose `id` may be from other topics has the generation of its import as `foreign`.
         self.conversions = Runs(within("conversions", stored))
         self.identity = Identity(within("identity", stored))
 
