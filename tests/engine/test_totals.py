@@ -309,6 +309,27 @@ def test_records_that_replace_an_exports_in_a_truncated_topic_add_to_the_totals(
     assert (totals.exposures, totals.repeated_exposures, totals.conversions) == (80, 20, 80)
 
 
+@pytest.mark.parametrize("recovered", [False, True])
+@pytest.mark.parametrize("read", [20, 60])
+def test_a_truncation_that_was_read_past_before_an_import_loses_no_repeats(read, recovered):
+    rig, since = Rig(), visitors("x", T0, B=(10, 10)) * 3
+    rig.apply("x")
+    rig.send(visitors("x", T0, A=(50, 50)))
+    export = rig.export("x")
+    rig.change_leader(60)
+    if recovered:
+        rig.append(Reposition("events", {0: 60}))
+    rig.send(since[:read])
+    rig.change_leader(60 + read)
+    rig.send(since[read:])
+    rig.restart()
+    rig.import_(export, awaits_backfill=True)
+    rig.backfill("x", "run", start=60)
+    rig.command("x", Backfilled(0))
+    totals = rig.events("x")
+    assert (totals.exposures, totals.repeated_exposures, totals.conversions) == (80, 20, 80)
+
+
 def test_what_is_stored_does_not_grow_with_imports_and_backfills():
     rig, sizes = Rig(), []
     rig.send([exposure("x", "A", "early", T0)] * 200)

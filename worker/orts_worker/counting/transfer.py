@@ -12,7 +12,6 @@ from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
 from orts_worker.counting.attribution import conversion_keys, with_local_ids
 from orts_worker.counting.counters import Counter
-from orts_worker.counting.coverage import Ranges
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, under
@@ -81,18 +80,22 @@ def postponed(exposures: Table) -> dict[str, Table]:
     return {f"{_FOLDER}/postponed/{xxh3_64_hexdigest(exposures.dump())}": exposures}
 
 
-def begin_import(join: Join, key: str, state: bytes, same_topics: Sequence[str], read: Ranges) -> None:
+def begin_import(join: Join, key: str, state: bytes, same_topics: Sequence[str], seen: Watermark) -> None:
     """Enrol an exported experiment, with none of its rows yet, in place of any with the key.
 
-    The export's offsets hold in `same_topics`, and this shard has `read` these records.
+    The export's offsets hold in `same_topics`, unless a truncation that this shard has `seen` reused them.
     """
     moved, replaced = msgspec.msgpack.decode(state, type=Moved), join.enrolments.get(key)
     enrolment, exported_as = moved.enrolment, moved.enrolment.generation
-    enrolment.coverage.resume(same_topics, read, moved.latest)
+    coverage, read = enrolment.coverage, seen.read()
+    coverage.resume(same_topics, read, moved.latest)
+    for name, topic in seen.topics.items():
+        for partition, source in enumerate(topic.sources):
+            coverage.disinherit(coverage.replaced(name, partition, source.epochs))
     join.enrol(key, enrolment)
     join.catching_up.add(key)
     enrolment.importing_from, enrolment.shares_from = enrolment.generation, NEVER
-    caught_up = same_topics and enrolment.coverage.is_caught_up(same_topics, read, NEVER)
+    caught_up = same_topics and coverage.is_caught_up(same_topics, read, NEVER)
     if replaced and replaced.generation == exported_as and caught_up:
         # Over itself it goes on with the conversions that it had, and needs no copies of them.
         enrolment.generation, enrolment.shares_from = replaced.generation, replaced.shares_from

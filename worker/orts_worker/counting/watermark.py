@@ -17,6 +17,8 @@ _LONGEST_REPORT_GAP = MINUTE
 _LONGEST_LAG_BEHIND_FRONT = 5 * MINUTE
 _SAMPLE = 100
 _LEAST_OF_A_BURST = 3
+# An import looks back through these for a truncation since its export.
+_EPOCHS_KEPT = 8
 
 
 class Gap(Failure):
@@ -67,8 +69,13 @@ class PartitionState(Struct):
     drained_at: int | None = None
     behind: bool = False
     silence: int = 0
-    # The leader epoch of the record before `position`.
-    epoch: int | None = None
+    # The last few leader epochs that were read, each after the offset at which it was first met.
+    epochs: list[tuple[int, int]] = []
+
+    @property
+    def epoch(self) -> int | None:
+        """That of the record before `position`."""
+        return self.epochs[-1][1] if self.epochs else None
 
 
 class Topic(Struct):
@@ -142,7 +149,7 @@ class Watermark(Struct):
         sources = self.topics[topic].sources if topic in self.topics else []
         del sources[len(offsets) :]
         for partition, source in enumerate(sources):
-            source.position, source.epoch = offsets[partition], None
+            source.position, source.epochs = offsets[partition], []
 
     def forget_replaced(self, report: ProgressReport) -> None:
         """Go back if a new leader has given offsets that were seen to other records.
@@ -201,8 +208,9 @@ class Watermark(Struct):
         if report.end < seen:
             return False
         source.position, source.drained_at, source.behind = report.end, report.drained_at, report.behind
-        if report.epochs:
-            _, source.epoch = report.epochs[-1]
+        for first, epoch in report.epochs:
+            if epoch != source.epoch:
+                source.epochs = [*source.epochs, (first, epoch)][-_EPOCHS_KEPT:]
         if report.progress is not None:
             source.progress = max(source.progress or 0, report.progress)
             self.front = max(self.front or 0, report.progress)

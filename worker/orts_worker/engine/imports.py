@@ -82,7 +82,7 @@ class Imports:
         parts = format_1.upgrade_export(key, action.parts)
         if counting := within("counting", parts):
             same_topics = list(action.end.offsets)
-            begin_import(scheduler.join, key, counting["state"], same_topics, head.watermark.read())
+            begin_import(scheduler.join, key, counting["state"], same_topics, head.watermark)
         scheduler.replace(key, experiment := scheduler.open(key, within("experiment", parts)))
         state = experiment.state
         state.declaration = replace(state.declaration, born=action.born)
