@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import msgspec
 import numpy as np
 from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import (
@@ -58,6 +59,7 @@ class Join:
         self.tallies = Tallies(within("tallies", stored))
         self.counters = Counters(stored.get("counters", b""))
         self._state = msgspec.msgpack.decode(stored["state"], type=_State) if stored else _State()
+        self._postponed = {name: Table.load(data) for name, data in within("postponed", stored).items()}
         self._keys = {enrolment.number: key for key, enrolment in enrolments.items()}
         self._terms: CountingRules | None = None
         self._noticed: set[int] = set()
@@ -76,7 +78,7 @@ class Join:
 
     def parts(self) -> Parts:
         own: Parts = {"state": msgspec.msgpack.encode(self._state), "counters": self.counters.table.tobytes()}
-        own = {name: part for name, part in own.items() if part}
+        own = {name: part for name, part in own.items() if part} | under("postponed", self._postponed)
         return own | self.units.parts() | under("tallies", self.tallies.parts())
 
     def latest_exposure(self, enrolment: Enrolment) -> int:
@@ -164,6 +166,14 @@ class Join:
         target = conversions["target"]
         meant = (target == 0) | (target == self.terms.target[enrolment.number])
         return conversions.where(meant & (conversions["time"] >= enrolment.schedule.horizon))
+
+    def postpone(self, enrolment: Enrolment, exposures: Table) -> None:
+        """Hold exposures for an import's next step, since they must be counted after its own rows."""
+        self._postponed[f"{enrolment.number}/{xxh3_64_hexdigest(exposures.dump())}"] = exposures
+
+    def take_postponed(self, enrolment: Enrolment) -> dict[str, Table]:
+        names = [name for name in self._postponed if name.startswith(f"{enrolment.number}/")]
+        return {name: self._postponed.pop(name) for name in names}
 
     def take_noticed(self) -> list[str]:
         """The experiments whose counts or counters have changed since the last call."""
@@ -299,6 +309,7 @@ class Join:
         if enrolment := self.enrolments.pop(key, None):
             del self._keys[enrolment.number]
             self.catching_up.discard(key)
+            self.take_postponed(enrolment)
             self._state.draining.append(enrolment.number)
             self._terms, self._state.ageing = None, True
             self.tallies.uncache(enrolment.number)

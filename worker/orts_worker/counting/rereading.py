@@ -3,7 +3,6 @@
 Every row goes to the join as usual, which counts no unit twice. Only the `events` totals are put right here.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -41,7 +40,7 @@ def add_backfill(join: Join, key: str, topic: str, events: Events) -> None:
     _adopt(join, key, events, held | coverage.is_missed(coverage.missed_conversions, topic, conversions))
 
 
-def add_catching_up(join: Join, topic: str, events: Events, postpone: Callable[[str, Table], None]) -> None:
+def add_catching_up(join: Join, topic: str, events: Events) -> None:
     """Count one topic's events that ingest has read while some imported experiments are catching up."""
     exposures, conversions = events.exposures, events.conversions
     enrolments = {key: join.enrolments[key] for key in sorted(join.catching_up)}
@@ -56,12 +55,12 @@ def add_catching_up(join: Join, topic: str, events: Events, postpone: Callable[[
     join.add(replace(events, exposures=exposures[~inherited]))
 
     rows, _ = _reread(join, events, inherited)
-    for key, enrolment in enrolments.items():
+    for enrolment in enrolments.values():
         # Until all of the import's rows are in, its own units look new. Those known only by time must wait.
         if enrolment.importing_from < NEVER:
             own = rows["owner"] == enrolment.number
             if (waits := own & (rows["time"] <= enrolment.coverage.until(topic))).any():
-                postpone(key, rows.where(waits))
+                join.postpone(enrolment, rows.where(waits))
             rows = rows.replace(reread=rows["reread"] & ~own).where(~waits)
     join.absorb(rows, NO_ROWS, NO_ROWS)
     for key, enrolment in enrolments.items():

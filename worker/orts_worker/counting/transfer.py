@@ -6,7 +6,6 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
-from xxhash import xxh3_64_hexdigest
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
@@ -75,11 +74,6 @@ def holds_rows(name: str) -> bool:
     return name.startswith(f"{_FOLDER}/") and name != f"{_FOLDER}/state"
 
 
-def postponed(exposures: Table) -> dict[str, Table]:
-    """A part that `continue_import` counts after the export's own rows."""
-    return {f"{_FOLDER}/postponed/{xxh3_64_hexdigest(exposures.dump())}": exposures}
-
-
 def begin_import(join: Join, key: str, state: bytes, same_topics: Sequence[str], seen: Watermark) -> None:
     """Enrol an exported experiment, with none of its rows yet, in place of any with the key.
 
@@ -112,6 +106,7 @@ def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
     not. The experiment that they replace gives up its memory first.
     """
     enrolment, room = join.enrolments[key], runs.LARGEST_RUN / 2
+    waiting |= {f"{_FOLDER}/postponed/{name}": rows for name, rows in join.take_postponed(enrolment).items()}
     while room > 0 and (dropped := _drop_removed(join)):
         room -= dropped / _QUICKER
     # The export's closed batches have these rows already.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.counting.table import Table
-from orts_worker.counting.transfer import begin_import, continue_import, holds_rows, postponed
+from orts_worker.counting.transfer import begin_import, continue_import, holds_rows
 from orts_worker.deciding.actions import Disable, Enable
 from orts_worker.engine import format_1
 from orts_worker.engine.head import IMPORT, folder_of, of_kind
@@ -44,7 +44,6 @@ class Imports:
         self._progress: dict[str, _Progress] = {}
         self._rows: dict[str, dict[str, Table]] = {}
         self._ended: list[str] = []
-        scheduler.postpone = self._postpone
         for run, stored in of_kind(IMPORT, folders).items():
             self._progress[run] = msgspec.msgpack.decode(stored["progress"], type=_Progress)
             self._rows[run] = {name: Table.load(data) for name, data in within("rows", stored).items()}
@@ -140,11 +139,6 @@ class Imports:
             awaited = self._head.now <= progress.moved_at + _ABANDONED_AFTER
             if not (experiment and experiment.state.importing if progress.begun else awaited):
                 self._end(run)
-
-    def _postpone(self, key: str, exposures: Table) -> None:
-        for run in self._begun():
-            if self._progress[run].experiment == key:
-                self._rows[run] |= postponed(exposures)
 
     def _begun(self) -> list[str]:
         return sorted(run for run, progress in self._progress.items() if progress.begun)

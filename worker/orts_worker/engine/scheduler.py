@@ -1,6 +1,6 @@
 """Running a shard's experiments: counting the events that wait, keeping deadlines, and publishing."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 import msgspec
 
@@ -11,7 +11,6 @@ from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, Stored
 from orts_worker.counting.rereading import add_backfill, add_catching_up
-from orts_worker.counting.table import Table
 from orts_worker.counting.watermark import ProgressReport
 from orts_worker.engine import format_1
 from orts_worker.engine.amending import Audited
@@ -50,9 +49,6 @@ class Scheduler:
     Whoever changes an experiment gets it from `visit`. `fire_timers` then sets its timers, publishes
     it and marks it for the next checkpoint, so nothing else need track changes.
     """
-
-    # Set by `Imports`, which holds an experiment's exposures until its own rows are in.
-    postpone: Callable[[str, Table], None]
 
     def __init__(self, head: Head, folders: Mapping[str, Stored], steers: bool) -> None:
         self.head, self.steers = head, steers
@@ -177,7 +173,7 @@ class Scheduler:
             self.head.untidied += self.inbox.rows
             if self.join.catching_up:
                 for topic, events in by_topic(self.inbox.take()):
-                    add_catching_up(self.join, topic, events, self.postpone)
+                    add_catching_up(self.join, topic, events)
                 self.unsaved |= self.join.catching_up
             else:
                 self.join.add(as_events(self.inbox.take()))
