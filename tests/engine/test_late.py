@@ -296,3 +296,20 @@ def test_a_backfill_over_final_batches_calls_nothing_late(rig):
     rig.backfill("x", "run")
     rig.command("x", Backfilled(0))
     assert rig.events("x") == before
+
+
+def test_a_restart_after_a_batch_was_emptied_does_not_move_the_next_amendments():
+    stored = []
+    for restarts in (False, True):
+        rig = Rig()
+        rig.apply("x")
+        for hour in (3, 2, 1, 0):
+            rig.send([exposure("x", "A", "u", T0 + hour * HOUR)])
+            rig.events("x")
+        if restarts:
+            rig.restart()
+        rig.advance(CLOSE + 4 * HOUR)
+        rig.send([conversion("buy", "u", T0)])
+        assert rig.batches("x") == {T0: {"A": (1, 1)}}
+        stored.append(rig.stored)
+    assert stored[0] == stored[1]

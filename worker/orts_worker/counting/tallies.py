@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -48,8 +49,9 @@ class Tallies:
     """
 
     def __init__(self, stored: Stored) -> None:
-        self._runs = Runs(stored, _summed)
-        # The batches that each experiment has, which some of them may since have left empty.
+        self._runs = Runs(stored, partial(_summed, keep_batches=True))
+        # The batches that each experiment has, which some of them may since have left empty. An empty
+        # one keeps a row, so that a restart finds the same.
         self._starts: defaultdict[int, list[int]] = defaultdict(list)
         self._cached: defaultdict[int, dict[int, dict[str, BatchTallies]]] = defaultdict(dict)
         for rows in self._runs.scan():
@@ -240,12 +242,15 @@ def _rows(units: Table, figure: int | Column, amount: Column) -> Table:
     return Table(unit=fingerprint(owner, start), owner=owner, time=start, what=what, amount=amount)
 
 
-def _summed(rows: Table) -> Table:
-    """One row for each figure that does not come to 0, sorted by unit."""
+def _summed(rows: Table, *, keep_batches: bool = False) -> Table:
+    """One row for each figure that does not come to 0, sorted by unit. `keep_batches` spares exposures."""
     if not rows:
         return NO_ROWS
     key = fingerprint(rows["unit"], rows["what"])
     order = grouping_order(key)
     (starts,) = first_of_each(key.take(order)).nonzero()
     amount = np.add.reduceat(rows["amount"].take(order), starts)
-    return rows.take(order.take(starts)).replace(amount=amount).where(amount != 0).by_unit()
+    rows, kept = rows.take(order.take(starts)).replace(amount=amount), amount != 0
+    if keep_batches:
+        kept |= rows["what"] & 0xFF == _EXPOSURES
+    return rows.where(kept).by_unit()
