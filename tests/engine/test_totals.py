@@ -1,6 +1,7 @@
 """The `events` totals are those of an undisturbed run, whatever is imported and read again."""
 
 import random
+from itertools import chain
 
 import pytest
 
@@ -228,6 +229,42 @@ def test_a_mirrored_order_has_its_value_once_whatever_else_is_imported(imports, 
     for key in "xy":
         assert rig.batches(key, ("exposures", "conversions", "value_sum")) == {T0: {"A": (20, 20, 200)}}
         assert (rig.events(key).conversions, rig.events(key).conversions_without_exposure) == (40, 0)
+
+
+@pytest.mark.parametrize("more", [{}, {"experiment": "x"}], ids=["shared", "named"])
+@pytest.mark.parametrize(("exported", "read"), [(1, 0), (2, 0), (2, 1)])
+def test_mirrored_orders_that_differ_only_in_their_ids_each_count_once(exported, read, more):
+    terms = {"metrics": {"net": {"goal": "buy", "reward": "value", "subtract": "refund"}}}
+    orders = [
+        [
+            conversion(goal, "u", T0, value=value, id=id_, **more)
+            for goal, value in (("buy", 5), ("refund", 1))
+        ]
+        for id_ in "ab"
+    ]
+    old, new = Rig(now=T0 + HOUR), Rig(now=T0 + HOUR)
+    for rig, known in (old, exported), (new, read):
+        rig.apply("x", **terms)
+        rig.send([exposure("x", "A", "u", T0), *chain(*orders[:known])])
+    new.import_(old.export("x"))
+    for order in orders[read:]:
+        new.send(order)
+        new.events("x")
+    new.backfill("x", "run")
+    new.command("x", Backfilled(0))
+    new.advance(T0 + 2 * NOW * HOUR)
+    assert new.batches("x", ("conversions", "value_sum"), "net") == {T0: {"A": (1, 8)}}
+    assert (new.events("x").conversions, new.events("x").conversions_without_exposure) == (2, 0)
+
+
+@pytest.mark.parametrize("more", [{}, {"experiment": "x"}], ids=["shared", "named"])
+def test_an_order_that_is_retried_after_a_move_to_other_topics_counts_once(more):
+    order = conversion("buy", "u", T0, value=5, id="order", **more)
+    rig = mirror([], 1)
+    rig.import_(mirror([exposure("x", "A", "u", T0), order], 0, "x").export("x"))
+    rig.advance(T0 + 2 * HOUR)
+    rig.send([order])
+    assert (rig.events("x").conversions, rig.events("x").conversions_without_exposure) == (1, 0)
 
 
 def revenue(rig):

@@ -73,12 +73,17 @@ def conversion_rows(events: Events, goals: Mapping[str, int], generation: int) -
 
 
 def unseen(conversions: Table, held: Table) -> Table:
-    """Drop the exact copies, of a held conversion or of another new one."""
+    """Drop the exact copies, of a held conversion or of another new one. Each import's `foreign` stay apart.
+
+    Otherwise a row whose own copy was dropped would pass for the twin of another.
+    """
     if not conversions:
         return conversions
     held = held.where(held["time"] >= conversions["time"].min())
     rows = Table.concatenate([held, conversions])
     key = conversion_keys(rows) ^ rows["target"]
+    if "foreign" in rows:
+        key ^= rows["foreign"]
     order = key.argsort(kind="stable")
     first = np.zeros(len(rows), np.bool_)
     first[order] = first_of_each(key.take(order))
@@ -86,19 +91,19 @@ def unseen(conversions: Table, held: Table) -> Table:
 
 
 def copies_of(conversions: Table, held: Table) -> Table:
-    """The held rows that are some experiment's own copies of new shared conversions."""
+    """The held rows that are some experiment's own copies of new conversions."""
     if not held["copy"].any():
         return NO_ROWS
-    shared = conversions.where((conversions["generation"] > 0) & (conversions["target"] == 0))
-    copies = held.where(held["copy"])
-    return copies.where(is_among(conversion_keys(copies), np.sort(conversion_keys(shared))))
+    new, copies = conversions.where(conversions["generation"] > 0), held.where(held["copy"])
+    known, keys = np.sort(conversion_keys(new) ^ new["target"]), conversion_keys(copies)
+    return copies.where(is_among(keys, known) | is_among(keys ^ copies["target"], known))
 
 
 def count_conversions(conversions: Table, copies: Table, terms: CountingRules, counters: Counters) -> None:
     """Add new conversions to the total of each experiment whose goal they are, unless it has `copies`."""
     totals = _by_experiment(conversions.where(conversions["generation"] > 0), terms)
     if copies:
-        totals -= _by_experiment(copies, terms)
+        totals -= _by_experiment(unseen(copies.without("foreign"), NO_ROWS), terms)
     counters.table[:, Counter.CONVERSIONS] += totals * (terms.shares_from < NEVER)
 
 
