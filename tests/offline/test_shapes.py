@@ -244,3 +244,22 @@ def test_a_missing_extra_is_named(write, replay, monkeypatch):
 def test_a_likely_misreading_is_pointed_out(write, replay, arm, order, words):
     seen = f"user_id,variant,time\n0042,A,2024-03-01T10:00:00Z\n0043,{arm},2024-03-01T10:00:00Z\n"
     assert words in replay(write("seen.csv", seen), write("orders.csv", f"user_id,time\n{order}\n")).told
+
+
+@pytest.mark.parametrize(
+    ("buyer", "hour", "linked", "blamed"),
+    [
+        ("u", 5, False, {"time zone"}),
+        ("member", 5, True, {"time zone", "0042"}),
+        ("stranger", 5, False, {"0042"}),
+        ("u", 10, False, set()),
+    ],
+)
+def test_conversions_that_are_dated_too_early_are_not_blamed_on_ids(
+    write, replay, buyer, hour, linked, blamed
+):
+    seen, bought = "2024-03-01T10:00:00Z", f"2024-03-01T{hour:02}:10:00Z"
+    messages = [exposure("u", "A", seen), exposure("v", "B", seen), conversion(buyer, bought)]
+    messages += [{"type": "link", "unit": "u", "other": "member", "time": seen}] * linked
+    told = replay(write("e.jsonl", messages), "--window", "1h").told
+    assert {cause for cause in ("time zone", "0042") if cause in told} == blamed

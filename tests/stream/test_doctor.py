@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from orts_worker.stream.doctor.causes import why_none_counted
+from tests.engine.rig import Rig
 from tests.plain import HOUR, MINUTE, T0, conversion, counts, exposure, link
 from tests.servers import LocalRedis, free_port, wait_for
 from tests.stream.deployment import Deployment
@@ -80,6 +82,21 @@ def said(real_servers, tmp_path_factory):
 )
 def test_it_says_why(said, heading, words):
     assert re.search(words, said[heading])
+
+
+@pytest.mark.parametrize(
+    ("delay", "words"),
+    [
+        (-5 * HOUR, "same id, or .* time zone"),
+        (-HOUR, "^they are dated before .* time zone"),
+        (5 * HOUR, "^after their unit's window.* time zone"),
+    ],
+)
+def test_conversions_from_a_wrong_clock_are_not_blamed_on_ids_alone(delay, words):
+    rig = Rig()
+    rig.apply("x", window="1h")
+    rig.send([exposure("x", "A", "u", NOW), conversion("buy", "u", NOW + delay)])
+    assert re.search(words, why_none_counted(rig.events("x")))
 
 
 def test_the_sample_shows_rejections_strangers_and_lateness(said):

@@ -55,7 +55,21 @@ def note_uncounted(
     if len(counters) > EXPERIMENTS_TOLD:
         notes.add("With --json, `events` has the same for every experiment.")
     if counters and all(each.conversions_without_exposure == each.conversions for each in counters.values()):
+        _note_unmatched(recording, notes)
+
+
+def _note_unmatched(recording: Recording, notes: ReadingNotes) -> None:
+    """A conversion has no exposure if its id has none, but also if it is over a window before it."""
+    exposed = recording.conversions["unit"].is_in(recording.exposures["unit"].implode()).any()
+    # Links and accounts may join ids that differ.
+    joined = len(recording.links) or any("account" in frame.columns for frame in recording.frames)
+    if not exposed:
         notes.add("See that exposures and conversions spell a unit alike: 0042 is not 42.")
+    if (exposed or joined) and recording.dating != "none":
+        notes.add(
+            "A conversion over a `window` before its unit's exposure matches none. "
+            "See that both have the same clock and time zone."
+        )
 
 
 def note_distrusted(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from orts_worker.counting.watermark import Watermark
 from orts_worker.engine.log.records import Command, Sync
 from orts_worker.messages.definitions import Definition
-from orts_worker.messages.outputs import Allocation
+from orts_worker.messages.outputs import Allocation, EventCounts
 from orts_worker.messages.phrases import counted, suggestion
 from orts_worker.messages.times import from_datetime
 from orts_worker.stream.deployment.intake import Intake, stored_intakes
@@ -86,10 +86,7 @@ class Causes:
         # Another experiment's goal may just be a similar name, so it is offered only after a long silence.
         candidates = self._goals if units >= _SHOULD_HAVE_CONVERTED else self._strange_goals
         if allocation.events.conversions:
-            cause = (
-                f"Conversions of {goal!r} do come, but none for an exposed unit within its window. "
-                "Do both kinds of event use the same id?"
-            )
+            cause = f"Conversions of {goal!r} do come, but {why_none_counted(allocation.events)}"
         elif self._goals[goal]:
             cause = (
                 f"Conversions of {goal!r} are on their way, and can take some seconds to show. "
@@ -152,6 +149,22 @@ async def first_look(
             allocation, watermark = latest_allocation(shard, key) or allocation, shard.head.watermark
         found += [(key, finding) for finding in causes.of_silence(allocation, watermark)]
     return found
+
+
+def why_none_counted(events: EventCounts) -> str:
+    """Any conversion that met an exposure shows that the ids match."""
+    early, overdue = events.conversions_before_exposure, events.conversions_after_window
+    clocks = "the same clock and time zone?"
+    if events.late_conversions > max(early, overdue):
+        return "after their batch is final. Raise `lateness`."
+    if overdue > early:
+        return f"after their unit's window. Is `window` long enough, and do both kinds of event use {clocks}"
+    if early:
+        return f"they are dated before their unit's exposure. Do both kinds of event use {clocks}"
+    return (
+        "none matches an exposure. Either the two kinds of event do not use the same id, or the conversions "
+        "are dated over a `window` before their exposures, as by a wrong clock or time zone."
+    )
 
 
 def latest_allocation(shard: "Shard", key: str) -> Allocation | None:
