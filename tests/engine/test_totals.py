@@ -1,6 +1,7 @@
 """The `events` totals are those of an undisturbed run, whatever is imported and read again."""
 
 import random
+from itertools import chain
 
 import pytest
 
@@ -199,6 +200,73 @@ def test_an_import_on_mirrored_topics_counts_each_event_once(way, neighbour):
     assert revenue(new) == revenue(calm)
 
 
+def mirror(events, shift, *keys):
+    """A deployment that has read these events, each at an offset of its own."""
+    rig = Rig(now=T0 + HOUR)
+    for key in keys:
+        rig.apply(key, reward="value")
+    rig.send([conversion("other", "u", T0)] * shift + events, T0 + HOUR)
+    return rig
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["shared", "named"])
+@pytest.mark.parametrize("imports", ["x", "x y", "x x", "x own"])
+def test_a_mirrored_order_has_its_value_once_whatever_else_is_imported(imports, named):
+    units = [f"u{n}" for n in range(20)]
+    events = [exposure(key, "A", unit, T0) for key in "xy" for unit in units]
+    orders = [{"experiment": key} for key in "xy"] if named else [{}]
+    events += [conversion("buy", unit, T0, value=5, **more) for more in orders * 2 for unit in units]
+    rig = mirror(events, 0, "y")
+    for shift, name in enumerate(imports.split(), 1):
+        key = name.replace("own", "x")
+        export = (rig if name == "own" else mirror(events, shift, key)).export(key)
+        rig.declare(key, None)
+        rig.import_(export, awaits_backfill=True)
+        rig.backfill(key, f"run{shift}")
+        rig.command(key, Backfilled(0))
+        rig.restart()
+    rig.advance(T0 + 2 * NOW * HOUR)
+    for key in "xy":
+        assert rig.batches(key, ("exposures", "conversions", "value_sum")) == {T0: {"A": (20, 20, 200)}}
+        assert (rig.events(key).conversions, rig.events(key).conversions_without_exposure) == (40, 0)
+
+
+@pytest.mark.parametrize("more", [{}, {"experiment": "x"}], ids=["shared", "named"])
+@pytest.mark.parametrize(("exported", "read"), [(1, 0), (2, 0), (2, 1)])
+def test_mirrored_orders_that_differ_only_in_their_ids_each_count_once(exported, read, more):
+    terms = {"metrics": {"net": {"goal": "buy", "reward": "value", "subtract": "refund"}}}
+    orders = [
+        [
+            conversion(goal, "u", T0, value=value, id=id_, **more)
+            for goal, value in (("buy", 5), ("refund", 1))
+        ]
+        for id_ in "ab"
+    ]
+    old, new = Rig(now=T0 + HOUR), Rig(now=T0 + HOUR)
+    for rig, known in (old, exported), (new, read):
+        rig.apply("x", **terms)
+        rig.send([exposure("x", "A", "u", T0), *chain(*orders[:known])])
+    new.import_(old.export("x"))
+    for order in orders[read:]:
+        new.send(order)
+        new.events("x")
+    new.backfill("x", "run")
+    new.command("x", Backfilled(0))
+    new.advance(T0 + 2 * NOW * HOUR)
+    assert new.batches("x", ("conversions", "value_sum"), "net") == {T0: {"A": (1, 8)}}
+    assert (new.events("x").conversions, new.events("x").conversions_without_exposure) == (2, 0)
+
+
+@pytest.mark.parametrize("more", [{}, {"experiment": "x"}], ids=["shared", "named"])
+def test_an_order_that_is_retried_after_a_move_to_other_topics_counts_once(more):
+    order = conversion("buy", "u", T0, value=5, id="order", **more)
+    rig = mirror([], 1)
+    rig.import_(mirror([exposure("x", "A", "u", T0), order], 0, "x").export("x"))
+    rig.advance(T0 + 2 * HOUR)
+    rig.send([order])
+    assert (rig.events("x").conversions, rig.events("x").conversions_without_exposure) == (1, 0)
+
+
 def revenue(rig):
     batches = rig.batches("x", ("exposures", "conversions", "value_sum"), "revenue")
     return {start: arms for start, arms in batches.items() if start >= T0 + (NOW - 2) * HOUR}
@@ -275,6 +343,27 @@ def test_records_that_replace_an_exports_in_a_truncated_topic_add_to_the_totals(
     new.restart()
     new.send(visitors("x", T0, B=(10, 10)) * 3)
     totals = new.events("x")
+    assert (totals.exposures, totals.repeated_exposures, totals.conversions) == (80, 20, 80)
+
+
+@pytest.mark.parametrize("recovered", [False, True])
+@pytest.mark.parametrize("read", [20, 60])
+def test_a_truncation_that_was_read_past_before_an_import_loses_no_repeats(read, recovered):
+    rig, since = Rig(), visitors("x", T0, B=(10, 10)) * 3
+    rig.apply("x")
+    rig.send(visitors("x", T0, A=(50, 50)))
+    export = rig.export("x")
+    rig.change_leader(60)
+    if recovered:
+        rig.append(Reposition("events", {0: 60}))
+    rig.send(since[:read])
+    rig.change_leader(60 + read)
+    rig.send(since[read:])
+    rig.restart()
+    rig.import_(export, awaits_backfill=True)
+    rig.backfill("x", "run", start=60)
+    rig.command("x", Backfilled(0))
+    totals = rig.events("x")
     assert (totals.exposures, totals.repeated_exposures, totals.conversions) == (80, 20, 80)
 
 

@@ -6,13 +6,11 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
-from xxhash import xxh3_64_hexdigest
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
 from orts_worker.counting.attribution import conversion_keys, with_local_ids
 from orts_worker.counting.counters import Counter
-from orts_worker.counting.coverage import Ranges
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, under
@@ -76,23 +74,22 @@ def holds_rows(name: str) -> bool:
     return name.startswith(f"{_FOLDER}/") and name != f"{_FOLDER}/state"
 
 
-def postponed(exposures: Table) -> dict[str, Table]:
-    """A part that `continue_import` counts after the export's own rows."""
-    return {f"{_FOLDER}/postponed/{xxh3_64_hexdigest(exposures.dump())}": exposures}
-
-
-def begin_import(join: Join, key: str, state: bytes, same_topics: Sequence[str], read: Ranges) -> None:
+def begin_import(join: Join, key: str, state: bytes, same_topics: Sequence[str], seen: Watermark) -> None:
     """Enrol an exported experiment, with none of its rows yet, in place of any with the key.
 
-    The export's offsets hold in `same_topics`, and this shard has `read` these records.
+    The export's offsets hold in `same_topics`, unless a truncation that this shard has `seen` reused them.
     """
     moved, replaced = msgspec.msgpack.decode(state, type=Moved), join.enrolments.get(key)
     enrolment, exported_as = moved.enrolment, moved.enrolment.generation
-    enrolment.coverage.resume(same_topics, read, moved.latest)
+    coverage, read = enrolment.coverage, seen.read()
+    coverage.resume(same_topics, read, moved.latest)
+    for name, topic in seen.topics.items():
+        for partition, source in enumerate(topic.sources):
+            coverage.disinherit(coverage.replaced(name, partition, source.epochs))
     join.enrol(key, enrolment)
     join.catching_up.add(key)
     enrolment.importing_from, enrolment.shares_from = enrolment.generation, NEVER
-    caught_up = same_topics and enrolment.coverage.is_caught_up(same_topics, read, NEVER)
+    caught_up = same_topics and coverage.is_caught_up(same_topics, read, NEVER)
     if replaced and replaced.generation == exported_as and caught_up:
         # Over itself it goes on with the conversions that it had, and needs no copies of them.
         enrolment.generation, enrolment.shares_from = replaced.generation, replaced.shares_from
@@ -109,6 +106,7 @@ def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
     not. The experiment that they replace gives up its memory first.
     """
     enrolment, room = join.enrolments[key], runs.LARGEST_RUN / 2
+    waiting |= {f"{_FOLDER}/postponed/{name}": rows for name, rows in join.take_postponed(enrolment).items()}
     while room > 0 and (dropped := _drop_removed(join)):
         room -= dropped / _QUICKER
     # The export's closed batches have these rows already.
@@ -198,9 +196,10 @@ def _add_remembered(join: Join, enrolment: Enrolment, rows: Table) -> None:
 
 def _add_conversions(join: Join, key: str, goal: str, rows: Table) -> None:
     counted, rows = rows["counted"] != 0, owned_by(join.goals[goal], rows.without("counted"))
-    if join.enrolments[key].coverage.foreign:
-        rows = rows.replace(foreign=np.ones(len(rows), np.bool_))
-    join.adopt(join.enrolments[key], rows.where(counted))
+    enrolment = join.enrolments[key]
+    foreign = (rows["foreign"] != 0) | enrolment.coverage.foreign
+    rows = rows.with_sparse(foreign=narrowest(foreign * enrolment.importing_from))
+    join.adopt(enrolment, rows.where(counted))
     rows = rows.where(~counted)
     rows = unseen(rows, join.units.conversions.lookup(distinct(rows["unit"])))
     # They are meant for this experiment alone, or others here would count a stranger's events.
