@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from orts_worker.counting.attribution import People, conversion_keys, could_matter, is_remembered
+from orts_worker.counting.attribution import People, could_matter, is_remembered
 from orts_worker.counting.batch_tallies import Cell
 from orts_worker.counting.cells import Cells
 from orts_worker.counting.counters import Counter, Counters
 from orts_worker.counting.enrolment import Enrolment
+from orts_worker.counting.sameness import conversion_keys
 from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.table import (
     NO_ROWS,

@@ -17,12 +17,13 @@ from orts_worker.counting.arrivals import (
     unseen,
     useful,
 )
-from orts_worker.counting.attribution import Contribution, People, attribute, distinct_conversions, lumped
+from orts_worker.counting.attribution import Contribution, People, attribute, lumped
 from orts_worker.counting.counters import Counter, Counters
 from orts_worker.counting.coverage import Ranges
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.identity import as_links
 from orts_worker.counting.parts import Parts, Stored, under, within
+from orts_worker.counting.sameness import distinct_conversions
 from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among, narrowest, places_in_union
 from orts_worker.counting.tallies import Tallies, as_changes, metrics_in, net

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
-from orts_worker.counting.attribution import conversion_keys, with_local_ids
 from orts_worker.counting.counters import Counter
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, under
+from orts_worker.counting.sameness import conversion_keys, with_local_ids
 from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, narrowest
 from orts_worker.counting.tallies import for_owner, metrics_in, net
