@@ -3,6 +3,7 @@
 import gzip
 
 import pytest
+import xlsxwriter
 
 from orts_worker.messages.errors import InvalidInput
 
@@ -205,3 +206,19 @@ def test_a_file_that_cannot_be_used(write, replay, name, content, cause):
 def test_a_wrong_call(write, replay, arguments, cause):
     with pytest.raises(InvalidInput, match=cause):
         replay(write("c.csv", CLEAN), *arguments)
+
+
+def workbook_with_a_far_cell(path, value):
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet("test")
+        for row, cells in enumerate([("variant", "visitors", "orders"), ("A", 1000, 41), ("B", 1000, 52)]):
+            sheet.write_row(row, 0, cells)
+        sheet.write("XFD1048576", value, book.add_format({"bold": True}))
+    return path
+
+
+def test_a_stray_cell_at_a_sheets_far_end_is_named_and_a_stray_format_is_no_matter(tmp_path, replay):
+    with pytest.raises(InvalidInput, match="'test' reaches to column XFD and row 1,048,576"):
+        replay(workbook_with_a_far_cell(tmp_path / "cell.xlsx", " "))
+    formatted = workbook_with_a_far_cell(tmp_path / "format.xlsx", None)
+    assert replay(formatted).counts == {"A": (1000, 41), "B": (1000, 52)}

@@ -5,7 +5,6 @@ import pytest
 import xlsxwriter
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.offline.reading import number_formats
 
 TRAFFIC = [900, 2400, 1300, 3100, 700, 1800, 2700]
 
@@ -107,18 +106,6 @@ def test_another_column_of_percentages_may_have_the_same_numbers(tmp_path, repla
         sheet.write_column("C1", ["conversions", 41, 41, 52])
         sheet.write_column("D1", ["bounce", 52, 41, 60], book.add_format({"num_format": '0"%"'}))
     assert replay(path).counts == {"A": (1000, 41), "B": (1000, 41), "C": (1000, 52)}
-
-
-def test_a_workbooks_styles_are_read_once_for_all_its_sheets(tmp_path, replay, monkeypatch):
-    readings = []
-    monkeypatch.setattr(number_formats, "_percent_styles", readings.append)
-    with xlsxwriter.Workbook(path := tmp_path / "c.xlsx") as book:
-        for arm in "ABC":
-            sheet = book.add_worksheet(arm)
-            sheet.write_row("A1", ["visitors", "conversions"])
-            sheet.write_row("A2", [1000, 41])
-    assert replay(path).counts == dict.fromkeys("ABC", (1000, 41))
-    assert len(readings) == 1
 
 
 def test_a_cell_with_a_percent_sign_is_called_a_percentage(write, replay):

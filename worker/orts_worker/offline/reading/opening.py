@@ -17,6 +17,7 @@ from orts_worker.offline.reading.headers import candidates, recognise
 from orts_worker.offline.reading.json_lines import JsonTable
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.reading.table import OVERFLOW, InputFile, InputTable, explained
+from orts_worker.offline.reading.workbook_xml import stray_cells
 
 # As Spark, Hive, DuckDB, BigQuery and pyarrow name the parts of one table.
 _PART = re.compile(r"(part|data)[-_.]?[0-9].*|[0-9][0-9_]*|[0-9a-f-]{32,}.*")
@@ -121,9 +122,14 @@ def _open_workbook(file: InputFile, options: ReadOptions, notes: ReadingNotes) -
         from fastexcel import FastExcelError
     except ImportError as error:
         raise MissingExtra("reading xlsx", "files") from error
+    for sheet, column, row in stray_cells(workbook := file.read()):
+        raise InvalidInput(
+            f"{file.path}: the sheet {sheet!r} reaches to column {column} and row {row:,}, but is nearly "
+            "all empty. Clear the stray cells, or save it as CSV"
+        )
     try:
         sheets = pl.read_excel(
-            file.read(),
+            workbook,
             sheet_id=0,
             has_header=False,
             infer_schema_length=0,

@@ -20,8 +20,8 @@ from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.periods import Dating
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.headers import candidates, named_positions
-from orts_worker.offline.reading.number_formats import shown_as_percentages
 from orts_worker.offline.reading.options import NamedColumn, ReadOptions
+from orts_worker.offline.reading.workbook_xml import shown_as_percentages
 
 # Conversions beside counts of exposures are called orders, since they are counted and not joined.
 Shape = Literal["counts", "outcomes", "log", "exposures", "conversions", "orders"]
