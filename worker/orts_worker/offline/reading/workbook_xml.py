@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element, ParseError, fromstring, iterparse
 from zipfile import BadZipFile, ZipFile
 
 # Whether a workbook that is damaged or laid out otherwise can be read is left to the library.
-_UNREADABLE = BadZipFile, EOFError, KeyError, ParseError, RuntimeError, ValueError, zlib.error
+_UNREADABLE = BadZipFile, EOFError, KeyError, OSError, ParseError, RuntimeError, ValueError, zlib.error
 # A bare % would show 0.04 as 4%. In quotes or after a backslash, it shows 4 as 4%.
 _ADDED_PERCENT_SIGN = re.compile(r'" ?% ?"|\\%')
 _DIMENSION = re.compile(rb'dimension ref="(?:[A-Z]+\d+:)([A-Z]{1,3})(\d{1,7})"')
