@@ -310,8 +310,8 @@ def test_offsets_that_a_topic_gives_again_are_not_taken_for_missed_records():
     assert rig.events("x").exposures == 30
 
 
-@pytest.mark.parametrize("read", [0, 20])
-def test_a_topic_that_is_recreated_before_an_import_has_caught_up_adds_to_the_totals(read):
+def imported_ahead_of_its_shard(read):
+    """A rig that has read only so many of its export's records, and those records."""
     old, before = Rig(), visitors("x", T0, A=(50, 50))
     old.apply("x")
     old.send(before)
@@ -319,6 +319,12 @@ def test_a_topic_that_is_recreated_before_an_import_has_caught_up_adds_to_the_to
     new.import_(old.export("x"))
     new.send(before[:read])
     finish_import(new)
+    return new, before
+
+
+@pytest.mark.parametrize("read", [0, 20])
+def test_a_topic_that_is_recreated_before_an_import_has_caught_up_adds_to_the_totals(read):
+    new, _ = imported_ahead_of_its_shard(read)
     new.append(Reposition("events", {0: 0}, recreated=True))
     new.forget_records()
     new.restart()
@@ -329,13 +335,7 @@ def test_a_topic_that_is_recreated_before_an_import_has_caught_up_adds_to_the_to
 @pytest.mark.parametrize(("read", "recovered"), [(20, False), (80, False), (80, True)])
 @pytest.mark.parametrize("kept", [60, 100])
 def test_records_that_replace_an_exports_in_a_truncated_topic_add_to_the_totals(read, recovered, kept):
-    old, before = Rig(), visitors("x", T0, A=(50, 50))
-    old.apply("x")
-    old.send(before)
-    new = Rig(topic_id=old.topic_id)
-    new.import_(old.export("x"))
-    new.send(before[:read])
-    finish_import(new)
+    new, before = imported_ahead_of_its_shard(read)
     new.send(before[read:kept])
     new.change_leader(kept)
     if recovered:

@@ -117,7 +117,7 @@ class Bank(NamedTuple):
             weights, mean, covariance = _predicted(self.scales, weights, mean, covariance, step.batches)
             evidence, mean, covariance = _updated(mean - step.at, covariance, step.gradient, step.information)
             mean += step.at
-            weights = _reweighted(weights, evidence if trust == 1 else trust * evidence)
+            weights = _reweighted(weights, trust * evidence)
         return Bank(self.scales, weights, mean, symmetric(covariance))
 
     def joined(self, newcomers: int) -> "Bank":

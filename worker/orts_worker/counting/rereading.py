@@ -26,10 +26,10 @@ def add_backfill(join: Join, key: str, topic: str, events: Events) -> None:
     join.add(replace(events, exposures=exposures[new]), shared=False)
 
     rows, received = _reread(join, events, timely & ~new)
-    again = received[enrolment.number]
-    again[0] += totals[Counter.EXPOSURES]
+    again, before = received[enrolment.number], totals[Counter.EXPOSURES]
     join.absorb(rows, NO_ROWS, NO_ROWS)
-    again[0] -= totals[Counter.EXPOSURES]
+    # Those that brought a unit were new after all, and the join has added them.
+    again[0] -= totals[Counter.EXPOSURES] - before
     # These records may hold more than ingest found in them, as after a wrong format or a new alias.
     known = np.minimum(again, totals[KNOWN])
     totals[RECEIVED] += again - known

@@ -122,7 +122,8 @@ class Scheduler:
         watermark = self.head.watermark
         before, cut = watermark.read(), list[int]()
         for partition, offset in sorted(record.offsets.items()):
-            cut += offset_range(partition, offset) * (offset < watermark.position(record.topic, partition))
+            if offset < watermark.position(record.topic, partition):
+                cut += offset_range(partition, offset)
         watermark.reposition(record.topic, record.offsets)
         # An import that is still catching up knows of offsets beyond those that the shard has read.
         if reused := {record.topic: [0]} if record.recreated else without(before, watermark.read()):
