@@ -1,7 +1,9 @@
 import os
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.servers import Missing
 from tests.servers.host import Host, ask_host
@@ -11,6 +13,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of our modules that are loaded, which depends on what ran before.
+patch.object(providers, "is_local_module_file", lambda _: False).start()
 
 # Tests run side by side, and thread pools that spin would only take each other's cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -3,7 +3,7 @@
 import numpy as np
 import orts
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from orts_worker.bandit import FullTS, OddsRatioTS
@@ -19,6 +19,9 @@ steps = st.lists(
 def pair(policy, prior, decay, warm):
     if warm:
         start = {"A": (500, 9_500), "B": (640, 11_000), "C": (410, 9_000)}
+        if decay:
+            # We decay towards the prior and the oracle towards flat, which shows in an arm with little data.
+            start = {arm: (10 * hits, 10 * misses) for arm, (hits, misses) in start.items()}
         return policy(decay, warm_start=start), orts.LogisticBandit.from_beta_posteriors(start, reference="A")
     if prior == "flat":
         return policy(decay, prior), orts.LogisticBandit(contrast_prior="flat")
@@ -26,6 +29,7 @@ def pair(policy, prior, decay, warm):
 
 
 @settings(max_examples=120)
+@example(policy=OddsRatioTS, prior=1.0, decay=0.3, warm=True, steps=[(["B", "E"], False, None)] * 6, seed=0)
 @given(
     policy=st.sampled_from([OddsRatioTS, FullTS]),
     prior=st.sampled_from([2**0.5, 1.0, 3.0, "flat"]),
