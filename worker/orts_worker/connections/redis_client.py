@@ -1,7 +1,8 @@
 """Makes a client for Redis: one server, the master that Sentinel names, or a cluster."""
 
+import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import AsyncExitStack
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -48,7 +49,28 @@ _SENTINEL_PORT = 26379
 _MOST_CONNECTIONS = 4096
 
 
-class _Recovering(AbstractConnection):
+class _Cancellable(AbstractConnection):
+    """Keeps the time limit itself. On Python 3.11, redis-py's can swallow a Ctrl-C or an outer timeout."""
+
+    def __init__(self, *, socket_timeout: float, **options: Any) -> None:
+        super().__init__(socket_timeout=None, **options)
+        self._answer_seconds = socket_timeout
+
+    async def send_packed_command(self, *arguments: Any, **options: Any) -> None:
+        await self._in_time(super().send_packed_command(*arguments, **options))
+
+    async def read_response(self, *arguments: Any, **options: Any) -> Any:
+        return await self._in_time(super().read_response(*arguments, **options))
+
+    async def _in_time(self, call: Awaitable[Any]) -> Any:
+        try:
+            async with asyncio.timeout(self._answer_seconds):
+                return await call
+        except TimeoutError:
+            raise exceptions.TimeoutError(f"no answer within {self._answer_seconds:g} s") from None
+
+
+class _Recovering(_Cancellable):
     """Turns refusals that will pass into connection errors, and leaves a demoted server."""
 
     def __init__(self, *, siblings: WeakSet[AbstractConnection], **options: Any) -> None:
