@@ -1,14 +1,21 @@
 """Commands that meet a backlog, a question, no worker or Ctrl-C."""
 
+import asyncio
 import json
 import signal
 import subprocess
+import types
+from contextlib import suppress
 from functools import partial
+from itertools import count
 
 import psutil
 import pytest
 from redis import Redis
 
+from orts_worker.deciding.actions import Close
+from orts_worker.stream.deployment.control import open_control
+from orts_worker.stream.settings import Settings
 from tests.plain import T0, exposure
 from tests.servers import wait_for
 from tests.stream.deployment import COMMAND
@@ -66,6 +73,41 @@ def test_disable_overtakes_a_backlog_and_ctrl_c_before_an_answer_leaves_nothing(
     assert deployment.batches("shop") == {T0: {"A": (BACKLOG, 0)}}
     first = next(allocation for allocation in deployment.allocations("shop") if not allocation["shares"]["B"])
     assert first["events"]["exposures"] < BACKLOG / 2
+
+
+@types.coroutine
+def cancelled_at(nth, work):
+    """Run a coroutine, and cancel it as Ctrl-C would just before its nth wait. Return how many it had."""
+    resume = partial(work.send, None)
+    for waits in count():
+        try:
+            awaited = resume()
+        except StopIteration:
+            return waits
+        if waits == nth:
+            asyncio.current_task().cancel()
+        try:
+            resume = partial(work.send, (yield awaited))
+        except BaseException as error:
+            resume = partial(work.throw, error)
+
+
+def test_ctrl_c_is_heard_at_every_wait_of_a_command(deployment, servers):
+    async def close():
+        async with open_control(settings) as control:
+            await control.command("shop", Close())
+
+    async def interrupted(nth):
+        return await cancelled_at(nth, close())
+
+    settings = Settings(kafka_brokers=(servers.kafka,), redis_url=servers.redis_url, name=deployment.name)
+    deployment.event_topics(events=1)
+    deployment.apply(SHOP)
+    deployment.start_worker()
+    for nth in count():
+        with suppress(asyncio.CancelledError):
+            assert 0 < asyncio.run(interrupted(nth)) <= nth, f"it went on after wait {nth}"
+            break
 
 
 def test_ctrl_c_at_the_question_does_nothing(deployment):

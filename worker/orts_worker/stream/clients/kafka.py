@@ -56,7 +56,8 @@ async def open_admin_client(settings: Settings, **options: Any) -> AsyncIterator
         await admin.start()
         yield admin
     finally:
-        await admin.close()
+        # It would take a Ctrl-C for the end of its own task, and swallow it.
+        await asyncio.shield(admin.close())
 
 
 async def start_producer(settings: Settings) -> AIOKafkaProducer:
