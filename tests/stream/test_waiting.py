@@ -46,6 +46,13 @@ def sent(deployment, *arguments):
     return process
 
 
+def freeze(deployment, worker):
+    """However long it stays frozen, it still passes for alive."""
+    worker.process.send_signal(signal.SIGSTOP)
+    with Redis.from_url(deployment.servers.redis_url) as redis:
+        assert all(map(redis.persist, redis.keys(f"{deployment.name}:*alive")))
+
+
 def test_disable_overtakes_a_backlog_and_ctrl_c_before_an_answer_leaves_nothing(deployment):
     deployment.configure(session_timeout="60s")
     deployment.event_topics(events=1)
@@ -56,10 +63,7 @@ def test_disable_overtakes_a_backlog_and_ctrl_c_before_an_answer_leaves_nothing(
         json.dumps(exposure("shop", "A", n, T0) | {"page": "x" * 1_000}).encode() for n in range(BACKLOG)
     ]
     wait_for(lambda: deployment.allocations("shop"))
-    worker.process.send_signal(signal.SIGSTOP)
-    # However long the sending takes, the worker must still pass for alive.
-    with Redis.from_url(deployment.servers.redis_url) as redis:
-        assert all(map(redis.persist, redis.keys(f"{deployment.name}:*alive")))
+    freeze(deployment, worker)
     deployment.send(backlog)
     closing = sent(deployment, "close", "shop", "--yes")
     closing.send_signal(signal.SIGINT)
@@ -108,6 +112,23 @@ def test_ctrl_c_is_heard_at_every_wait_of_a_command(deployment, servers):
         with suppress(asyncio.CancelledError):
             assert 0 < asyncio.run(interrupted(nth)) <= nth, f"it went on after wait {nth}"
             break
+
+
+@pytest.mark.parametrize("command", ["disable shop --arm B", "remove shop --yes"])
+def test_ctrl_c_says_that_a_change_was_sent_and_it_then_takes_effect(deployment, command):
+    deployment.configure(session_timeout="60s")
+    deployment.event_topics(events=1)
+    deployment.apply(SHOP)
+    worker = deployment.start_worker()
+    wait_for(lambda: deployment.allocations("shop"))
+    freeze(deployment, worker)
+    waiting = begin(deployment, *command.split(), "--reason", "interrupted")
+    assert "Waiting for a worker" in waiting.stderr.readline()
+    waiting.send_signal(signal.SIGINT)
+    assert waiting.wait(30) == 130
+    assert "still pending" in waiting.stderr.read()
+    worker.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: "interrupted" in deployment.run("history", "shop").stdout, 60)
 
 
 def test_ctrl_c_at_the_question_does_nothing(deployment):

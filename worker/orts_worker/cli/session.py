@@ -25,6 +25,10 @@ Reason = Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="Wh
 
 _LONGEST_BY = 200
 _LONGEST_REASON = 2_000
+_STILL_PENDING = (
+    "Stopped waiting, but a change that was sent is still pending. `orts-worker history KEY` lists it once "
+    "it has taken effect. To finish an `import` or a `backfill`, run it again."
+)
 
 
 class Author(NamedTuple):
@@ -61,7 +65,10 @@ def in_deployment(
     create: bool = False,
     author: Author = _NOBODY,
 ) -> _T:
-    """Run `work` on a connection. Any failure after a change was sent becomes `OutcomeUnknown`."""
+    """Run `work` on a connection. Work that makes changes has an `author`.
+
+    Any failure after a change was sent becomes `OutcomeUnknown`, and Ctrl-C says whether one was.
+    """
     import asyncio
 
     from orts_worker.stream.clients.rights import refusal_in
@@ -77,6 +84,10 @@ def in_deployment(
 
     try:
         return asyncio.run(connected())
+    except KeyboardInterrupt:
+        if author is not _NOBODY:
+            tell(_STILL_PENDING if control and control.change_sent else "Nothing was done.")
+        raise
     except (InvalidInput, LeftForNextWorker, OutcomeUnknown):
         raise
     except Exception as error:

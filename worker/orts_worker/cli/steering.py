@@ -15,7 +15,6 @@ from orts_worker.cli.session import (
     confirm,
     in_deployment,
     parse_moment,
-    tell,
 )
 from orts_worker.deciding import actions
 from orts_worker.stream.settings import Settings
@@ -25,11 +24,6 @@ if TYPE_CHECKING:
 
 Arm = Annotated[str, Option("--arm", metavar="ARM", help="The arm.", show_default=False)]
 OneArm = Annotated[str | None, Option("--arm", metavar="ARM", help="This arm alone.")]
-
-_STILL_PENDING = (
-    "Stopped waiting, but a command that was sent is still pending and will take effect. "
-    "`orts-worker history KEY` lists it once it has."
-)
 
 
 @with_settings
@@ -137,15 +131,10 @@ def _send(
     yes: bool = True,
 ) -> None:
     """Send an action to the experiment's shard and print the reply. Without `yes`, ask `question` first."""
-    from asyncio import CancelledError
 
     async def work(control: "Control") -> None:
         control.declaration(key)
         confirm(question, yes)
-        try:
-            print(f"{key}: {await control.command(key, action)}", flush=True)
-        except CancelledError:
-            tell(_STILL_PENDING if control.change_sent else "Nothing was done.")
-            raise
+        print(f"{key}: {await control.command(key, action)}", flush=True)
 
     in_deployment(settings, work, author=who)
