@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec import to_builtins
 from msgspec.structs import replace
@@ -24,6 +24,8 @@ def random_batch(rng, hour, metric):
 
 
 @settings(max_examples=20)
+# An amendment changes the outcome of a later batch, which was open when an arm was reset.
+@example(435, 0.0, "flat")
 @given(st.integers(0, 10**6), st.sampled_from([0.0, 0.1, "auto"]), st.sampled_from([1.0, "flat"]))
 def test_any_amendments_end_where_a_punctual_run_does(seed, decay, prior):
     rng = random.Random(seed)

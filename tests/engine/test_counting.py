@@ -53,7 +53,8 @@ def random_events(rng, units):
             }
             more = {name: value for name, value in more.items() if rng.random() < 0.5}
             new = conversion(rng.choice(["buy", "buy", "other"]), unit, moment(rng), **more)
-            events += [new] * ("id" not in new or new not in events)
+            is_a_copy = "id" in new and any({"value": 0} | new == {"value": 0} | old for old in events)
+            events += [new] * (not is_a_copy)
     disorder = rng.choice([1, 2 * HOUR, 50 * HOUR])
     return sorted(events, key=lambda e: e["time"] + rng.randrange(disorder))
 

@@ -169,11 +169,11 @@ class Journal(Generic[M]):
         changed = []
         for step, outcome in self._replay(with_batches(steps, waiting)):
             # The audit log is not rewritten for an exclusion.
-            untouched = step.outcome not in ("", EXCLUDED) and self.screen(step.batch) is step.batch
+            excluded = any(covers(exclusion, step.batch) for exclusion in self.exclusions)
             if step.batch.start in amended:
                 outcomes[outcome] += 1
                 step.outcome = outcome
-            elif untouched and outcome != step.outcome:
+            elif not excluded and step.outcome not in ("", EXCLUDED, outcome):
                 outcomes.update({step.outcome: -1, outcome: 1})
                 step.outcome = outcome
                 changed.append(step.batch.start)
