@@ -251,7 +251,7 @@ def _renewed(graph: Graph, needed: Column, last_used: Column) -> Table:
     joining = is_among(_key(links), np.sort(_key(graph.links)[graph.links["joins"]]))
     day = needed.take(links["place"])
     links = links.replace(day=day).where(joining & _is_forward(links) & (links["time"] + _RENEWAL_DAYS < day))
-    ends = links["place"], graph.ids.searchsorted(links["other"])
+    ends = links["place"], places_among(links["other"], graph.ids)
     unused = (degree == 1) & (last_used == 0)
     idle = [unused[leaf] & (degree[hub] > MOST_EXPOSED_IDS) for leaf, hub in (ends, ends[::-1])]
     columns = {name: links[name] for name in ("unit", "other", "kind", "since")}

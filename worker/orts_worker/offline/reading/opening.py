@@ -122,7 +122,8 @@ def _open_workbook(file: InputFile, options: ReadOptions, notes: ReadingNotes) -
         from fastexcel import FastExcelError
     except ImportError as error:
         raise MissingExtra("reading xlsx", "files") from error
-    for sheet, column, row in stray_cells(workbook := file.read()):
+    if stray := next(stray_cells(workbook := file.read()), None):
+        sheet, column, row = stray
         raise InvalidInput(
             f"{file.path}: the sheet {sheet!r} reaches to column {column} and row {row:,}, but is nearly "
             "all empty. Clear the stray cells, or save it as CSV"
