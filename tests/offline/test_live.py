@@ -2,13 +2,15 @@
 
 import json
 import random
+from unittest.mock import AsyncMock
 
 import pytest
 from redis import Redis
 from typer.testing import CliRunner
 
 from orts_worker.cli.main import app
-from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.errors import InvalidInput, OutcomeUnknown
+from orts_worker.stream.clients.kafka import BulkSender
 from tests.engine.test_samples import SAMPLES, sample
 from tests.offline.test_measures import by_device, counts_of
 from tests.plain import HOUR, T0, conversion, exposure, plain_join, untidy_stream
@@ -141,6 +143,12 @@ def test_outcomes_with_no_times_are_sent_as_of_now(live, command, write):
 def test_what_the_worker_would_not_count_is_not_sent(command, write, name, text, cause):
     with pytest.raises(InvalidInput, match=cause):
         command("send", write(name, text))
+
+
+def test_a_failure_midway_is_not_taken_for_nothing_sent(command, write, monkeypatch):
+    monkeypatch.setattr(BulkSender, "send", AsyncMock(side_effect=TimeoutError))
+    with pytest.raises(OutcomeUnknown, match="may have taken effect"):
+        command("send", write("headline.csv", "arm,clicked\nA,1\n"))
 
 
 def test_sent_text_stays_text(live, command, write):

@@ -65,7 +65,7 @@ def in_deployment(
     create: bool = False,
     author: Author = _NOBODY,
 ) -> _T:
-    """Run `work` on a connection. Work that makes changes has an `author`.
+    """Run `work` on a connection. Work that the history lists has an `author`.
 
     Any failure after a change was sent becomes `OutcomeUnknown`, and Ctrl-C says whether one was.
     """
@@ -94,9 +94,9 @@ def in_deployment(
         if control is None or not control.change_sent:
             raise
         cause = refusal_in(error, settings) or (error if isinstance(error, Failure) else repr(error))
+        advice = "" if author is _NOBODY else ". `orts-worker history KEY` lists it once it has"
         raise OutcomeUnknown(
-            f"the change was sent and not confirmed, so it may have taken effect, or may yet: {cause}. "
-            "`orts-worker history KEY` lists it once it has"
+            f"the change was sent and not confirmed, so it may have taken effect, or may yet: {cause}{advice}"
         ) from None
 
 

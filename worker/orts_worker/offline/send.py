@@ -50,6 +50,7 @@ async def send_recording(
     task = progress.add_task("Sending", total=len(recording))
     messages, partitions = _events(recording), control.partitions[topic]
     async with open_bulk_sender(control.settings) as sender:
+        control.note_change_sent()
         while values := list(islice(messages, _ROUND)):
             # Dealt to the partitions in turn, so each is in time order and none falls silent.
             await sender.send(topic, {number: values[number::partitions] for number in range(partitions)})
