@@ -11,11 +11,13 @@ import msgspec
 import numpy as np
 import polars as pl
 
+from orts_worker.counting.table import Mask
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.fields import prefixes, wanted_paths
 from orts_worker.offline.reading.options import ReadOptions
 from orts_worker.offline.reading.table import InputFile, InputTable, explained
+from orts_worker.offline.recording import read_ahead
 
 _Value = TypeVar("_Value")
 _MESSAGE_TYPES = ("exposure", "conversion", "link", "counts")
@@ -77,14 +79,16 @@ class JsonTable(InputTable):
     def chunks(self, positions: Sequence[int], most: int | None = None) -> Iterator[pl.DataFrame]:
         first = self._first_row
         with explained(self):
-            for block in [self._head] if most else blocks(self.file):
-                cells, ends = None, np.frombuffer(block, np.uint8)[:-1] == ord("\n")
+            # Reading and counting take one core, so they go on beside the parsing, which takes all.
+            texts = [self._head] if most else blocks(self.file)
+            for block, lines in read_ahead((text, np.count_nonzero(_ends(text)) + 1) for text in texts):
+                cells, rows = None, np.arange(lines)
                 with suppress(pl.exceptions.PolarsError):
                     cells = self._columns_of(block, positions)
-                rows = np.arange(lines := np.count_nonzero(ends) + 1)
                 if cells is not None and len(cells) < lines:
                     # polars passes over blank lines. The shortest object takes three bytes with its line end.
-                    rows = np.flatnonzero(np.diff(np.flatnonzero(ends), prepend=-1, append=len(block)) > 2)
+                    ends = np.flatnonzero(_ends(block))
+                    rows = np.flatnonzero(np.diff(ends, prepend=-1, append=len(block)) > 2)
                 if cells is None or (not most and (len(cells) != len(rows) or cells["arms"].count())):
                     flat = self._flat_objects(block, first)
                     rows = np.array(list(flat), np.int64) - first
@@ -122,6 +126,12 @@ class JsonTable(InputTable):
                     self.note("JSON has no NaN or Infinity, so they were taken as blank.")
                 flat[row] = message
         return flat
+
+
+def _ends(block: bytes) -> Mask:
+    """Which bytes end a line that another follows."""
+    ends: Mask = np.frombuffer(block, np.uint8)[:-1] == ord("\n")
+    return ends
 
 
 def _all_keys(file: InputFile) -> list[str]:
