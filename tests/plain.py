@@ -81,7 +81,7 @@ def plain_rewards(events, key, arms, goal, terms, remember, cap=math.inf, subtra
         return list({c["id"]: c["value"] for c in earliest_last}.values())
 
     seen = [e for e in events if e["type"] == "exposure" and e["experiment"] == key]
-    for e in sorted(seen, key=lambda e: (e["time"], arms.index(e["arm"]))):
+    for e in sorted(seen, key=lambda e: (e["time"], arms.index(e["arm"]), cell and cell(e))):
         start, window = terms(e["time"])
         if e["time"] >= max(e.get("final", 0), again_at.get(person(e), 0)):
             again_at[person(e)] = start + remember

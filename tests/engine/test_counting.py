@@ -177,10 +177,6 @@ def with_identities(rng, events):
     return signed_in, [link(*rng.sample(ids, 2), moment(rng)) for _ in range(rng.randrange(6))]
 
 
-def device_of(exposure):
-    return str(exposure["time"] % 3)
-
-
 METRICS = {
     "large": {"goal": "buy", "where": {"value": ">2"}, "window": "30m"},
     "net": {"goal": "buy", "reward": "value", "subtract": "other", "window": "5h", "cap": 18},
@@ -192,7 +188,7 @@ def test_in_any_order_every_metric_and_cell_equals_the_plain_join_and_a_punctual
     """Event time runs up to 30 hours ahead of the events, which is within the default `lateness`."""
     fields = {"arms": ARMS, "reward": "value", "window": "2h", "metrics": METRICS, "segments": ["device"]}
     events, links = with_identities(rng, random_events(rng, 20))
-    events = [e | {"device": device_of(e)} for e in events] + links
+    events = [e | {"device": rng.choice("xyz")} for e in events] + links
     late, punctual, lead = Rig(PARTITIONS), Rig(), rng.choice([0, 4 * HOUR, 30 * HOUR])
     for rig in (late, punctual):
         rig.apply("one", **fields)
@@ -226,7 +222,7 @@ def test_in_any_order_every_metric_and_cell_equals_the_plain_join_and_a_punctual
         for start, batch in late.latest("one").items()
         if batch.arms
     }
-    assert cells == sums(plain(events, 2 * HOUR, cell=device_of))
+    assert cells == sums(plain(events, 2 * HOUR, cell=lambda e: e["device"]))
     for key in KEYS:
         assert late.batches(key, SUMS) == punctual.batches(key, SUMS)
         figures = [statistics(rig.allocation(key)) for rig in (late, punctual)]

@@ -1,5 +1,7 @@
 """Segments through the decoder, the router and the shard, with the other ways in and out."""
 
+from itertools import permutations
+
 import msgspec
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from orts_worker.messages.outputs import Allocation
 from orts_worker.messages.segments import SegmentShares
 from tests.engine.rig import Rig
 from tests.messages.test_flags import flagd, growthbook
-from tests.plain import HOUR, T0, conversion, counts, exposure
+from tests.plain import HOUR, T0, conversion, counts, exposure, link
 
 QUICK = {"window": "10m", "grace": "10m", "segments": ["device"], "per_segment": True}
 
@@ -55,6 +57,22 @@ def test_values_are_routed_by_segment_and_survive_a_restart_and_an_export():
         each.advance(T0 + 5 * HOUR)
     for name in ("segments", "breakdown", "segmentation"):
         assert rig.allocation("e")[name] == other.allocation("e")[name] == shop(4).allocation("e")[name]
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize("second_id", ["u", "linked"])
+def test_a_tie_between_segments_goes_to_the_first_by_name_in_any_order(together, second_id):
+    seen = [("u", "tablet"), ("u", "mobile"), (second_id, "desktop")]
+    for order in permutations(seen):
+        rig = Rig()
+        rig.apply("e", **QUICK)
+        events = [link("u", "linked", T0), *(exposure("e", "A", unit, T0, device=on) for unit, on in order)]
+        for chunk in [events] if together else [[each] for each in events]:
+            rig.send(chunk)
+            rig.events("e")
+        rig.advance(T0 + 2 * HOUR)
+        [segment] = rig.latest("e")[T0].segments
+        assert (segment.when, segment.arms["A"].exposures) == ({"device": "desktop"}, 1)
 
 
 def test_other_attributes_start_afresh_and_none_leave_no_trace():

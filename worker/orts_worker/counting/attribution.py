@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orts_worker.counting.cells import MOST_CELLS
 from orts_worker.counting.sameness import conversion_keys, with_local_ids
 from orts_worker.counting.schedule import GOAL_NUMBER, NEVER
 from orts_worker.counting.table import (
@@ -163,10 +164,15 @@ def could_matter(new: Table, held: Table, terms: CountingRules, none_forgotten: 
     group = first.cumsum()
     least = np.full(len(rows) + 1, NEVER)
     np.minimum.at(least, group, time)
-    # On a tie the held row comes first, and the new one is its repeat.
+    # On a tie the held row comes first, and the new one is its repeat, unless it is in another cell.
     (tied,) = (time == least.take(group)).nonzero()
+    group, tied = group.take(tied), order.take(tied)
+    if "cell" in rows:
+        group = group * (MOST_CELLS + 1) + rows["cell"].take(tied)
+        order = grouping_order(group)
+        group, tied = group.take(order), tied.take(order)
     earliest = np.zeros(len(rows), np.bool_)
-    earliest[order.take(tied.compress(first_of_each(group.take(tied))))] = True
+    earliest[tied.compress(first_of_each(group))] = True
     return earliest[len(held) :]
 
 
@@ -200,7 +206,7 @@ def _groups(rows: Table, terms: CountingRules) -> Column:
 def _rivals(rows: Table, terms: CountingRules) -> tuple[Index, Column]:
     """The places of the rows that share a person and an experiment, and a number for that pair.
 
-    They are in order of that number, and then of time and arm.
+    They are in order of that number, and then of time, arm and cell.
     """
     places = shared_places(rows["person"])
     if not len(places):
@@ -216,7 +222,8 @@ def _rivals(rows: Table, terms: CountingRules) -> tuple[Index, Column]:
     if same_time.any():
         # Ties are broken in full, or two evaluations of one person could choose different rows.
         (tied,) = (same_time | np.append(same_time[1:], False)).nonzero()
-        keys = [rows[name].take(places[tied]) for name in ("cell", "device", "unit", "arm")]
+        own = rows.take(places[tied])
+        keys = [own["device"], own["unit"], terms.cell_ranks(own["owner"], own["cell"]), own["arm"]]
         places[tied] = places[tied[np.lexsort([*keys, (~same_time).cumsum()[tied]])]]
     return places, groups
 

@@ -45,6 +45,7 @@ class CountingRules:
         # Each goal's number, beside that of an experiment which needs it.
         users: list[tuple[int, int]] = []
         by_number = {enrolment.number: enrolment for enrolment in enrolments.values()}
+        self._cells = {number: enrolment.cells for number, enrolment in by_number.items()}
         self.target[list(by_number)] = hash_ids(list(enrolments))
         eras: list[tuple[int, int, int, int]] = []
         measures: list[tuple[float, ...]] = []
@@ -113,6 +114,17 @@ class CountingRules:
         """When a unit that counted in a batch can count again. Starts are remembered to the second."""
         times: Column = start // SECOND * SECOND + self.remember.take(owner)
         return times
+
+    def cell_ranks(self, owner: Column, cell: Column) -> Column:
+        """Ranks that order each experiment's cells by their values, since their numbers go by arrival."""
+        if not cell.any():
+            return cell
+        pairs, pair = np.unique(owner.astype(np.int64) << 32 | cell, return_inverse=True)
+        owners, cells = (part.tolist() for part in np.divmod(pairs, 1 << 32))
+        # An experiment with no attributes knows no cell.
+        values = [self._cells[own].known[at : at + 1] for own, at in zip(owners, cells, strict=True)]
+        ranks: Column = np.argsort(sorted(range(len(values)), key=values.__getitem__)).take(pair)
+        return ranks
 
     def measures_of(self, era: Index, goal: Column) -> tuple[Index, Index]:
         """Each measure that a goal has in an era, beside the place of that pair."""
