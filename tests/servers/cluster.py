@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import combinations
 
 from redis import Redis
 
@@ -25,12 +26,20 @@ def redis_cluster(folder, config=None):
         first, second, replica = nodes
         first.admin.execute_command("CLUSTER ADDSLOTS", *range(SLOTS // 2))
         second.admin.execute_command("CLUSTER ADDSLOTS", *range(SLOTS // 2, SLOTS))
-        for node in second, replica:
-            node.admin.execute_command("CLUSTER MEET", "127.0.0.1", first.port, first.config["cluster-port"])
-        wait_for(lambda: all(n.admin.execute_command("CLUSTER INFO")["cluster_state"] == "ok" for n in nodes))
+        # Left to gossip, two nodes may still be strangers when the one that both know dies.
+        for node, other in combinations(nodes, 2):
+            node.admin.execute_command("CLUSTER MEET", "127.0.0.1", other.port, other.config["cluster-port"])
+        wait_for(lambda: all(_knows_the_cluster(node, len(nodes)) for node in nodes))
         replica.admin.execute_command("CLUSTER REPLICATE", first.admin.execute_command("CLUSTER MYID"))
         wait_for(lambda: replica.admin.info("replication").get("master_link_status") == "up")
         yield nodes
+
+
+def _knows_the_cluster(node, size):
+    """Whether it has met every node, and no two have the same epoch, which would make a takeover a tie."""
+    known = node.admin.execute_command("CLUSTER NODES").values()
+    epochs = {each["epoch"] for each in known if "handshake" not in each["flags"]}
+    return len(epochs) == size and node.admin.execute_command("CLUSTER INFO")["cluster_state"] == "ok"
 
 
 @contextmanager

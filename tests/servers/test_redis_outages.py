@@ -68,3 +68,13 @@ def test_a_cluster_with_the_documented_acl_that_loses_a_primary(deployment, tmp_
         assert "Nothing is lost" in deployment.run("recover").stdout
         replica.admin.config_set("maxmemory-policy", "allkeys-lru")
         assert "allkeys-lru" in deployment.run("run", "--http", worker.address, status=1).stderr
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_command_names_the_node_that_is_down(deployment, tmp_path, dead):
+    with redis_cluster(tmp_path) as nodes:
+        deployment.configure(redis_url=nodes[1 - dead].url, shards=4)
+        deployment.apply(EXPERIMENTS)
+        nodes[dead].kill()
+        said = deployment.run("status", status=1).stderr
+        assert f"Redis at 127.0.0.1:{nodes[dead].port} cannot be reached" in said

@@ -43,6 +43,7 @@ SENTINEL_SECONDS = 3
 _DEMOTED = re.compile(r"(^| -)READONLY ")
 # Full memory; too few replicas, as just after a failover; a full disk; someone's slow script.
 PASSING = re.compile(r"(^| -)(OOM|NOREPLICAS|MISCONF|BUSY|MASTERDOWN|CLUSTERDOWN) ")
+_FROM = "from the server at "
 _ANSWER_SECONDS = 30
 _SENTINEL_PORT = 26379
 # More than one for each shard that a worker can have.
@@ -102,6 +103,13 @@ class _Connection(_Recovering, Connection):
     def _connection_arguments(self) -> Mapping[str, Any]:
         return {**super()._connection_arguments(), "ssl": self._tls}
 
+    async def _in_time(self, call: Awaitable[Any]) -> Any:
+        try:
+            return await super()._in_time(call)
+        except exceptions.RedisError as error:
+            error.add_note(f"{_FROM}{self.host}:{self.port}")
+            raise
+
 
 class _UnixConnection(_Recovering, UnixDomainSocketConnection):
     pass
@@ -113,6 +121,16 @@ class _MasterConnection(SentinelManagedConnection, _Connection):
 
 def uses_tls(access: Access) -> bool:
     return urlsplit(access.redis_url).scheme == "rediss"
+
+
+def address_in(error: BaseException | None) -> str | None:
+    """The server that an error came from. In a cluster that need not be the one in the URL."""
+    while error:
+        for note in getattr(error, "__notes__", ()):
+            if note.startswith(_FROM):
+                return str(note).removeprefix(_FROM)
+        error = error.__cause__
+    return None
 
 
 def server_client(access: Access, stack: AsyncExitStack) -> Redis:

@@ -14,6 +14,7 @@ from orts_worker.connections.redis_client import (
     CONNECT_SECONDS,
     PASSING,
     SENTINEL_SECONDS,
+    address_in,
     sentinel_clients,
     server_client,
     uses_tls,
@@ -70,7 +71,8 @@ async def _failure(error: Exception, server: Redis, settings: Settings) -> Failu
         where.get("host", "localhost"),
         where.get("port", 6379),
     )
-    return Failure(f"Redis at {where.get('path') or f'{host}:{port}'} {_trouble(error, settings)}")
+    address = where.get("path") or address_in(error) or f"{host}:{port}"
+    return Failure(f"Redis at {address} {_trouble(error, settings)}")
 
 
 async def _sentinel_trouble(address: str, sentinel: Redis, settings: Settings) -> str:
