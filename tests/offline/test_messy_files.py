@@ -83,9 +83,10 @@ def test_no_name_brings_terminal_codes(write, replay):
         replay(write("e.jsonl", [event]), "--format", "native")
 
 
-def test_json_lines_as_windows_saves_them(write, replay):
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_json_lines_with_other_line_ends(write, replay, line_end):
     text = '\ufeff{"arm": "A", "converted": true}\r\n\r\n{"arm": 7, "converted": 0}\r\n'
-    assert replay(write("c.jsonl", text)).counts == {"7": (1, 0), "A": (1, 1)}
+    assert replay(write("c.jsonl", text.replace("\r\n", line_end))).counts == {"7": (1, 0), "A": (1, 1)}
 
 
 def test_a_change_of_zone_within_a_file(write, replay):

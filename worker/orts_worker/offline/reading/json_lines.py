@@ -31,15 +31,17 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def number_lines(file: InputFile, notes: ReadingNotes) -> int:
-    """Return the row of the first line. A JSON array is first rewritten with one item on each line."""
-    is_array = next(blocks(file, 1 << 10), b"").lstrip().startswith(b"[")
-    if is_array:
+    """Return the row of the first line. A JSON array, or lines that end in CR, are first rewritten."""
+    start = next(blocks(file, 1 << 10), b"").strip()
+    if is_array := start.startswith(b"["):
         try:
             items = _decode(file.read().removeprefix(BOM_UTF8), _ARRAY)
         except (json.JSONDecodeError, RecursionError) as error:
             raise InvalidInput(f"{file.path} is neither JSON Lines nor one JSON array: {error}") from None
         # JSON has no raw NUL, and no line break inside a string.
         file.content, file.gzipped = b"\0".join(items).translate(bytes.maketrans(b"\n\0", b" \n")), False
+    elif b"\r" in start and b"\n" not in start:
+        file.content, file.gzipped = b"\n".join(file.read().splitlines()), False
     return notes.first_row(file.path.name, "item" if is_array else "line") + 1
 
 
