@@ -31,8 +31,8 @@ def assert_all_counted(deployment, events):
 
 def outlast_idle(deployment):
     """Until the workers have reported on their partitions for well over `idle`."""
-    ends = deployment.log_length()
-    wait_for(lambda: deployment.log_length() > ends + 2 * 12)
+    ends = deployment.length("shard-log")
+    wait_for(lambda: deployment.length("shard-log") > ends + 2 * 12)
 
 
 def test_every_codec_and_only_committed_transactions(deployment):
@@ -175,7 +175,9 @@ def test_in_a_catch_up_a_thin_partition_waits_for_a_thick_one(deployment):
 
     with Consumer({"bootstrap.servers": deployment.servers.kafka, "group.id": "unused"}) as consumer:
         consumer.assign([TopicPartition(deployment.topic("shard-log"), 0, 0)])
-        log = [decode_record(record.value()) for record in consumer.consume(deployment.log_length(), 30)]
+        log = [
+            decode_record(record.value()) for record in consumer.consume(deployment.length("shard-log"), 30)
+        ]
     log = [Assembly({}).add(record, 0) if isinstance(record, Piece) else record for record in log]
     read = [[report.end for report in record.reports] for record in log if isinstance(record, Chunk)]
     # Left alone, the thin one would end while the thick one had read a fifth.

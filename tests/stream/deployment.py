@@ -205,10 +205,10 @@ class Deployment:
             consumer.close()
         self._readers.clear()
 
-    def log_length(self):
+    def length(self, topic):
         with Consumer(self._kafka | {"group.id": "unused"}) as consumer:
-            shards = range(self.partitions("shard-log"))
-            return sum(self._end_offset(consumer, TopicPartition(self.topic("shard-log"), p)) for p in shards)
+            partitions = range(self.partitions(topic))
+            return sum(self._end_offset(consumer, TopicPartition(self.topic(topic), p)) for p in partitions)
 
     def allocations(self, key):
         return [message for name, message in self.read("allocations") if name == key]

@@ -56,9 +56,9 @@ def test_an_order_that_was_sent_and_not_confirmed_exits_with_3(deployment, tmp_p
         worker.may_fail = True
         deployment.apply(SHOP)
         worker.process.send_signal(signal.SIGSTOP)
-        before = deployment.log_length()
+        before = deployment.length("shard-log")
         disabling = begin(deployment, "disable", "shop", "--arm", "B")
-        wait_for(lambda: deployment.log_length() > before)
+        wait_for(lambda: deployment.length("shard-log") > before)
     assert disabling.wait(60) == 3
     assert "may have taken effect" in disabling.stderr.read()
 

@@ -40,9 +40,9 @@ def begin(deployment, *arguments):
 
 def sent(deployment, *arguments):
     """A command that has written to the shard log, and waits for a reply."""
-    before = deployment.log_length()
+    before = deployment.length("shard-log")
     process = begin(deployment, *arguments)
-    wait_for(lambda: deployment.log_length() > before)
+    wait_for(lambda: deployment.length("shard-log") > before)
     return process
 
 
@@ -129,6 +129,18 @@ def test_ctrl_c_says_that_a_change_was_sent_and_it_then_takes_effect(deployment,
     assert "still pending" in waiting.stderr.read()
     worker.process.send_signal(signal.SIGCONT)
     wait_for(lambda: "interrupted" in deployment.run("history", "shop").stdout, 60)
+
+
+def test_ctrl_c_says_that_some_of_a_file_was_sent(deployment, tmp_path):
+    deployment.event_topics(events=1)
+    deployment.apply(SHOP)
+    rows = (f"shop,A,u{n},{T0}\n" for n in range(1_000_000))
+    (file := tmp_path / "exposures.csv").write_text("experiment,arm,unit,time\n" + "".join(rows))
+    sending = begin(deployment, "send", file)
+    wait_for(lambda: deployment.length("events"), 60)
+    sending.send_signal(signal.SIGINT)
+    assert sending.wait(30) == 130
+    assert "some of the events may have been sent" in sending.stderr.read()
 
 
 def test_ctrl_c_at_the_question_does_nothing(deployment):

@@ -190,7 +190,11 @@ def send(
             topic = await send_recording(control, recording, goal, notes, progress)
         print(f"Sent {counted(len(recording), 'event')} to {topic}.")
 
-    in_deployment(settings, read_and_send)
+    partly = (
+        "Stopped, but some of the events may have been sent. "
+        "If the files have times, send them again for the rest: nothing counts twice."
+    )
+    in_deployment(settings, read_and_send, if_interrupted=partly)
 
 
 @with_settings

@@ -64,10 +64,12 @@ def in_deployment(
     *,
     create: bool = False,
     author: Author = _NOBODY,
+    if_interrupted: str | None = None,
 ) -> _T:
     """Run `work` on a connection. Work that the history lists has an `author`.
 
-    Any failure after a change was sent becomes `OutcomeUnknown`, and Ctrl-C says whether one was.
+    Any failure after a change was sent becomes `OutcomeUnknown`, and Ctrl-C says whether one was. Work with
+    no author says so only if it has words for that, in `if_interrupted`.
     """
     import asyncio
 
@@ -85,8 +87,9 @@ def in_deployment(
     try:
         return asyncio.run(connected())
     except KeyboardInterrupt:
-        if author is not _NOBODY:
-            tell(_STILL_PENDING if control and control.change_sent else "Nothing was done.")
+        if if_interrupted or author is not _NOBODY:
+            sent = if_interrupted or _STILL_PENDING
+            tell(sent if control and control.change_sent else "Nothing was done.")
         raise
     except (InvalidInput, LeftForNextWorker, OutcomeUnknown):
         raise
