@@ -154,9 +154,10 @@ class Life(RuleBasedStateMachine):
         self.exports.append((key, self.kinds[key], self.rig.export(key)))
 
     @precondition(lambda self: self.exports)
-    @rule(rng=seeds, finish=st.booleans())
-    def import_(self, rng, finish):
+    @rule(rng=seeds, finish=st.booleans(), topic_id=st.sampled_from([None, None, "mirror", "another"]))
+    def import_(self, rng, finish, topic_id):
         key, kind, data = rng.choice(self.exports)
+        self.rig.topic_id = topic_id or self.rig.topic_id
         self.rig.import_(data, finish=finish)
         if finish:
             self.kinds[key] = kind

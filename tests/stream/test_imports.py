@@ -17,7 +17,7 @@ from orts_worker.stream.deployment.transfer import import_experiment
 from orts_worker.stream.ingest.backfill import backfill
 from orts_worker.stream.settings import Settings
 from tests.engine.rig import Rig, load_export, visitors
-from tests.plain import HOUR, T0, conversion, counts, exposure
+from tests.plain import HOUR, T0, conversion, counts, exposure, link
 from tests.servers import wait_for
 from tests.stream.deployment import Deployment
 
@@ -47,6 +47,21 @@ def test_two_imports_of_a_new_key_at_once_leave_it_whole(deployment, settings, e
     deployment.start_worker()
     asyncio.run(import_twice())
     assert deployment.status("shop")["events"]["exposures"] == 50
+
+
+def test_links_from_other_topics_hold_for_the_imported_experiment_alone(deployment, tmp_path):
+    old, now, file = Rig(), int(time.time() * 1000), tmp_path / "moved.orts"
+    old.apply("moved")
+    old.send([link("one", "two", now)])
+    file.write_bytes(old.export("moved"))
+    deployment.configure(shards=1)
+    deployment.event_topics(events=1)
+    deployment.apply({"other": {"arms": ["A", "B"], "goal": "buy"}})
+    deployment.start_worker()
+    deployment.send([exposure(key, "A", unit, now) for key in ("moved", "other") for unit in ("one", "two")])
+    deployment.run("import", file, "--yes")
+    wait_for(lambda: deployment.status("other")["events"]["exposures"] == 2, 60)
+    assert [deployment.status(key)["open"]["A"]["exposures"] for key in ("moved", "other")] == [1, 2]
 
 
 def test_an_import_awaits_a_backfill_if_a_worker_starts_while_it_is_sent(deployment, settings, export):

@@ -16,6 +16,9 @@ from orts_worker.messages.times import parse_duration
 
 METRIC_NUMBERS = 1 << 16
 
+# The sorted ids of the other deployments' topics from which an experiment has rows. Most have none.
+Origin = tuple[str, ...]
+
 
 class Measure(Struct, frozen=True, array_like=True):
     """How a metric's reward is worked out. A metric whose measure changes is counted afresh."""
@@ -33,6 +36,7 @@ class Enrolment(Struct, dict=True):
     It lives from the experiment's declaration to its removal or reset.
     """
 
+    origin: Origin = ()
     # The `owner` of the experiment's rows.
     number: int = 0
     # Its totals hold its own copies of conversions from the first generation on, and shared ones from

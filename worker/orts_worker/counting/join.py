@@ -1,4 +1,4 @@
-"""The incremental join of exposures, conversions and links, for all of a shard's experiments at once."""
+"""The incremental join of exposures, conversions and links, for many experiments at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
 from orts_worker.counting.counters import Counter
-from orts_worker.counting.enrolment import Enrolment
+from orts_worker.counting.enrolment import Enrolment, Origin
 from orts_worker.counting.join import Join
+from orts_worker.counting.joins import Joins
 from orts_worker.counting.parts import Parts, under
 from orts_worker.counting.sameness import conversion_keys, with_local_ids
 from orts_worker.counting.schedule import NEVER
@@ -74,13 +75,18 @@ def holds_rows(name: str) -> bool:
     return name.startswith(f"{_FOLDER}/") and name != f"{_FOLDER}/state"
 
 
-def begin_import(join: Join, key: str, state: bytes, same_topics: Sequence[str], seen: Watermark) -> None:
+def begin_import(
+    joins: Joins, key: str, state: bytes, same_topics: Sequence[str], origin: Origin, seen: Watermark
+) -> None:
     """Enrol an exported experiment, with none of its rows yet, in place of any with the key.
 
     The export's offsets hold in `same_topics`, unless a truncation that this shard has `seen` reused them.
     """
-    moved, replaced = msgspec.msgpack.decode(state, type=Moved), join.enrolments.get(key)
+    moved = msgspec.msgpack.decode(state, type=Moved)
     enrolment, exported_as = moved.enrolment, moved.enrolment.generation
+    enrolment.origin = tuple(sorted({*enrolment.origin, *origin}))
+    join = joins.move(key, enrolment.origin)
+    replaced = join.enrolments.get(key)
     coverage, read = enrolment.coverage, seen.read()
     coverage.resume(same_topics, read, moved.latest)
     for name, topic in seen.topics.items():
@@ -102,7 +108,7 @@ def begin_import(join: Join, key: str, state: bytes, same_topics: Sequence[str],
 def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
     """Take a step's worth of parts out of `waiting`, and count them. No row may age until all are in.
 
-    They are counted as if they were new, since this shard may know conversions and links that the other did
+    They are counted as if they were new, since this join may know conversions and links that the other did
     not. The experiment that they replace gives up its memory first.
     """
     enrolment, room = join.enrolments[key], runs.LARGEST_RUN / 2

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from orts_worker.counting.parts import Part
 from orts_worker.engine.exports import Export, SourceTopic
 from orts_worker.engine.imports import split_import
-from orts_worker.engine.log.records import Command, ExportEnd, Import, Sync
+from orts_worker.engine.log.records import Command, Import, Sync
 from orts_worker.messages.errors import Failure
 from orts_worker.stream import wall
 from orts_worker.stream.deployment.control import Control, NoWorker, new_command
@@ -62,8 +62,8 @@ async def import_experiment(control: Control, export: Export[bytes]) -> Imported
     existing = control.declared.get(key)
     born = existing.born if existing else _BORN_OF_IMPORT
     ids = await control.topic_ids(topic.name for topic in export.sources if topic.name in control.partitions)
-    same = {topic.name: topic.offsets for topic in export.sources if ids.get(topic.name) == topic.id}
-    whole = Import(control.definitions.end - 1, born, dict(export.parts), end=ExportEnd(export.time, same))
+    end, origin = export.compared_with(ids)
+    whole = Import(control.definitions.end - 1, born, dict(export.parts), end=end, origin=origin)
     rows, action = split_import(key, whole, secrets.token_hex(8))
     ahead = 0
     for record in rows:

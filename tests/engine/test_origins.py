@@ -1,0 +1,148 @@
+"""An experiment that is imported from other topics shares no link and no distrust with the others."""
+
+import random
+
+import pytest
+
+from orts_worker.counting import runs
+from orts_worker.deciding.actions import Reset
+from orts_worker.engine.log.records import IMPORTING, Backfilled, Sync
+from tests.engine.rig import Rig
+from tests.plain import HOUR, T0, conversion, exposure, link
+
+TERMS = {"window": "2h", "grace": "0", "reward": "value"}
+
+
+@pytest.fixture(autouse=True)
+def small_runs(monkeypatch):
+    monkeypatch.setattr(runs, "LARGEST_RUN", 60)
+
+
+def site(*keys, like=None):
+    rig = Rig(now=T0 + 20 * HOUR, topic_id=like and like.topic_id)
+    for key in keys:
+        rig.apply(key, **TERMS)
+    return rig
+
+
+def traffic(rng, keys, hour):
+    """Four hours of a site that numbers its visitors and accounts from 0, as other sites do."""
+    for _ in range(150):
+        unit, time = f"u{rng.randrange(300)}", T0 + hour * HOUR + rng.randrange(4 * HOUR)
+        signed_in = {"account": f"a{rng.randrange(100)}"} if rng.random() < 0.2 else {}
+        yield exposure(rng.choice(keys), rng.choice("AB"), unit, time, **signed_in)
+        if rng.random() < 0.3:
+            yield conversion("buy", unit, time, value=rng.randrange(9), id=str(rng.random()))
+        if rng.random() < 0.1:
+            yield link(unit, f"u{rng.randrange(300)}", time)
+
+
+def bring(rig, export, key):
+    rig.import_(export)
+    while rig.command(key, Sync()) == IMPORTING:
+        rig.restart()
+
+
+def counted(rig, key):
+    rig.advance(T0 + 40 * HOUR)
+    return rig.batches(key, ("exposures", "conversions", "value_sum")), rig.events(key)
+
+
+def units(rig, key):
+    return sum(arm[0] for arms in counted(rig, key)[0].values() for arm in arms.values())
+
+
+def pair(key, hour):
+    return [exposure(key, "A", unit, T0 + hour * HOUR) for unit in ("one", "two")]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_goes_on_as_if_the_others_were_not_there(seed):
+    rng, keys = random.Random(seed), ["here", "first", "second"]
+    calm, mixed = {key: site(key) for key in keys}, site("here")
+    for key, rig in calm.items():
+        own = [*traffic(rng, [key], 0), *traffic(rng, [key], 4)]
+        for each in (rig, mixed) if key == "here" else (rig,):
+            each.send(own, T0 + 8 * HOUR)
+    for key in keys[1:]:
+        bring(mixed, calm[key].export(key), key)
+    for hour in (8, 12):
+        since = list(traffic(rng, keys, hour))
+        for rig in (mixed, *calm.values()):
+            rig.send(since, T0 + (hour + 4) * HOUR)
+        mixed.restart()
+    for key, rig in calm.items():
+        batches, events = counted(mixed, key)
+        expected, expected_events = counted(rig, key)
+        # Batches that closed before an import were audited where they closed.
+        assert len(batches) >= 10 and batches == {start: expected[start] for start in batches}
+        assert (events, mixed.allocation(key)["arms"]) == (expected_events, rig.allocation(key)["arms"])
+
+
+def test_an_account_that_is_distrusted_elsewhere_is_still_one_person_here():
+    there, here = site("x"), site("y")
+    there.send([exposure("x", "AB"[n % 2], f"u{n}", T0, account="1") for n in range(120)])
+    here.send([exposure("y", "A", device, T0, account="1") for device in ("phone", "laptop")])
+    bring(here, there.export("x"), "x")
+    here.send([exposure(key, "A", "tablet", T0 + HOUR, account="1") for key in "xy"])
+    assert (units(here, "x"), units(here, "y")) == (121, 1)
+    assert here.shard.distrusted == there.shard.distrusted != []
+
+
+@pytest.fixture
+def moved():
+    """A site with "y" of its own, and "x" from a site on which "one" and "two" are one person."""
+    there, here = site("x"), site("y")
+    there.send([link("one", "two", T0)])
+    bring(here, there.export("x"), "x")
+    return here
+
+
+@pytest.mark.parametrize("to", ["itself", "the same topics", "a third site"])
+def test_its_links_stay_its_own_through_a_second_import(moved, to):
+    rig = moved if to == "itself" else site("y", like=moved if to == "the same topics" else None)
+    bring(rig, moved.export("x"), "x")
+    rig.send(pair("x", 1) + pair("y", 1))
+    assert (units(rig, "x"), units(rig, "y")) == (1, 2)
+
+
+def test_they_do_not_reach_an_experiment_that_moves_on_with_it(moved):
+    third = site()
+    moved.send([])
+    for key in "xy":
+        bring(third, moved.export(key), key)
+    third.send(pair("x", 1) + pair("y", 1))
+    assert (units(third, "x"), units(third, "y")) == (1, 2)
+
+
+def test_a_new_link_and_a_backfill_reach_it(moved):
+    moved.send([*pair("x", 1), *pair("y", 1), exposure("x", "B", "three", T0 + 2 * HOUR)])
+    moved.command("x", Reset())
+    moved.backfill("x", "run")
+    moved.command("x", Backfilled(0))
+    assert moved.allocation("x")["open"]["B"]["exposures"] == 1
+    moved.send([link("three", "one", T0)])
+    assert (units(moved, "x"), units(moved, "y")) == (1, 2)
+
+
+@pytest.mark.parametrize("end", ["removed", "replaced"])
+def test_its_links_go_with_it(moved, end):
+    if end == "removed":
+        moved.declare("x", None)
+        moved.apply("x", **TERMS)
+    else:
+        bring(moved, site("x", like=moved).export("x"), "x")
+    moved.restart()
+    moved.send(pair("x", 1))
+    assert units(moved, "x") == 2
+    assert not [name for name in moved.stored if "links" in name]
+
+
+def test_experiments_from_one_site_store_its_links_once():
+    keys = [f"x{n}" for n in range(5)]
+    there, here, sizes = site(*keys), site("y"), []
+    there.send([link(f"d{n}", f"u{n}", T0) for n in range(500)])
+    for key in keys:
+        bring(here, there.export(key), key)
+        sizes.append(sum(len(data) for name, data in here.stored.items() if "links" in name))
+    assert 0 < sizes[0] == sizes[-1]
