@@ -147,7 +147,7 @@ class Rig:
         if existing := self.declared.get(export.experiment):
             born = existing.born
         whole = Import(len(self.log) - 1, born, export.parts, awaits_backfill)
-        whole.end, whole.origin = export.compared_with(dict.fromkeys(self.partitions, self.topic_id))
+        whole.end, whole.other_ids = export.compared_with(dict.fromkeys(self.partitions, self.topic_id))
         rows, action = split_import(export.experiment, whole, f"import{len(self.log)}")
         for record in rows:
             self.append(record)

@@ -1,4 +1,4 @@
-"""An experiment that is imported from other topics shares no link and no distrust with the others."""
+"""The links and distrust that an import brings from other topics hold only for the experiments from there."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 
 from orts_worker.counting import runs
 from orts_worker.deciding.actions import Reset
-from orts_worker.engine.log.records import IMPORTING, Backfilled, Sync
+from orts_worker.engine.log.records import IMPORTING, Backfilled, Reposition, Sync
 from tests.engine.rig import Rig
 from tests.plain import HOUR, T0, conversion, exposure, link
 
@@ -25,16 +25,20 @@ def site(*keys, like=None):
     return rig
 
 
-def traffic(rng, keys, hour):
-    """Four hours of a site that numbers its visitors and accounts from 0, as other sites do."""
-    for _ in range(150):
-        unit, time = f"u{rng.randrange(300)}", T0 + hour * HOUR + rng.randrange(4 * HOUR)
-        signed_in = {"account": f"a{rng.randrange(100)}"} if rng.random() < 0.2 else {}
+def traffic(rng, keys, hour, shared=None):
+    """Four hours of a site that numbers its visitors and accounts from 0, as other sites do.
+
+    Half of its visitors sign in to the `shared` account, if it has one.
+    """
+    for _ in range(300 * len(keys) if shared else 150):
+        unit, time = f"u{rng.randrange(600)}", T0 + hour * HOUR + rng.randrange(4 * HOUR)
+        signed_in = {"account": f"a{rng.randrange(30)}"} if rng.random() < 0.2 else {}
+        signed_in = {"account": shared} if shared and rng.random() < 0.5 else signed_in
         yield exposure(rng.choice(keys), rng.choice("AB"), unit, time, **signed_in)
         if rng.random() < 0.3:
-            yield conversion("buy", unit, time, value=rng.randrange(9), id=str(rng.random()))
-        if rng.random() < 0.1:
-            yield link(unit, f"u{rng.randrange(300)}", time)
+            yield conversion("buy", unit, time, value=rng.randrange(9), id=str(rng.random()), **signed_in)
+        if rng.random() < 0.05:
+            yield link(unit, f"u{rng.randrange(600)}", time)
 
 
 def bring(rig, export, key):
@@ -56,18 +60,25 @@ def pair(key, hour):
     return [exposure(key, "A", unit, T0 + hour * HOUR) for unit in ("one", "two")]
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_each_goes_on_as_if_the_others_were_not_there(seed):
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("distrusted", ["nowhere", "there", "here", "later"])
+def test_each_counts_as_if_it_had_read_its_old_topics_and_these_but_no_others(distrusted, seed):
     rng, keys = random.Random(seed), ["here", "first", "second"]
     calm, mixed = {key: site(key) for key in keys}, site("here")
-    for key, rig in calm.items():
-        own = [*traffic(rng, [key], 0), *traffic(rng, [key], 4)]
-        for each in (rig, mixed) if key == "here" else (rig,):
-            each.send(own, T0 + 8 * HOUR)
-    for key in keys[1:]:
-        bring(mixed, calm[key].export(key), key)
+    exports = {}
+    for account, key in enumerate(keys[1:]):
+        shared = f"a{account}" if distrusted == "there" else None
+        calm[key].send([*traffic(rng, [key], 0, shared), *traffic(rng, [key], 4)], T0 + 8 * HOUR)
+        exports[key] = calm[key].export(key)
+    before = [*traffic(rng, ["here"], 0, "a0" if distrusted == "here" else None), *traffic(rng, ["here"], 4)]
+    for key, rig in [("here", mixed), *calm.items()]:
+        if distrusted == "here" and key != "here":
+            rig.apply("here", **TERMS)
+        rig.send(before, T0 + 8 * HOUR)
+    for key, export in exports.items():
+        bring(mixed, export, key)
     for hour in (8, 12):
-        since = list(traffic(rng, keys, hour))
+        since = list(traffic(rng, keys, hour, "a0" if (distrusted, hour) == ("later", 12) else None))
         for rig in (mixed, *calm.values()):
             rig.send(since, T0 + (hour + 4) * HOUR)
         mixed.restart()
@@ -76,7 +87,43 @@ def test_each_goes_on_as_if_the_others_were_not_there(seed):
         expected, expected_events = counted(rig, key)
         # Batches that closed before an import were audited where they closed.
         assert len(batches) >= 10 and batches == {start: expected[start] for start in batches}
-        assert (events, mixed.allocation(key)["arms"]) == (expected_events, rig.allocation(key)["arms"])
+        assert mixed.allocation(key)["arms"] == rig.allocation(key)["arms"]
+        assert events == expected_events or key != "here"
+    assert bool(mixed.shard.distrusted) == (distrusted != "nowhere")
+
+
+def test_links_that_come_while_a_shard_has_only_imports_hold_for_a_new_experiment():
+    there, here = site("x"), site()
+    there.send([link("other", "people", T0)])
+    bring(here, there.export("x"), "x")
+    here.send([link("one", "two", T0)])
+    here.apply("y", **TERMS)
+    here.send(pair("x", 1) + pair("y", 1))
+    assert (units(here, "x"), units(here, "y")) == (1, 1)
+
+
+def test_a_backup_that_is_restored_on_recreated_topics_has_the_orders_read_since():
+    rig = site("x", "y")
+    rig.send([link("other", "people", T0), *pair("x", 1)])
+    backup = rig.export("x")
+    rig.send([conversion("buy", "one", T0 + 2 * HOUR, value=3)])
+    rig.forget_records()
+    rig.topic_id = "recreated"
+    rig.append(Reposition("events", {0: 0}, recreated=True))
+    bring(rig, backup, "x")
+    assert counted(rig, "x")[0] == {T0 + HOUR: {"A": (2, 1, 3)}}
+    assert not [name for name in rig.stored if "imported" in name]
+
+
+def test_imported_links_last_while_their_person_is_remembered_and_then_go(moved):
+    moved.apply("x", **TERMS, remember="10d", lateness="1h")
+    moved.apply("y", **TERMS, remember="10d", lateness="1h")
+    for day in range(1, 61):
+        moved.advance(T0 + day * 24 * HOUR)
+        if day in (9, 18, 27):
+            moved.send([exposure("x", "A", "two" if day == 18 else "one", moved.now)])
+    assert list(moved.batches("x")) == [T0 + day * 24 * HOUR for day in (9, 27)]
+    assert not [name for name in moved.stored if "links" in name]
 
 
 def test_an_account_that_is_distrusted_elsewhere_is_still_one_person_here():

@@ -14,6 +14,7 @@ from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.table import (
     NO_ROWS,
     Column,
+    Mask,
     Table,
     fingerprint,
     first_of_each,
@@ -100,12 +101,14 @@ def copies_of(conversions: Table, held: Table) -> Table:
     return copies.where(is_among(keys, known) | is_among(keys ^ copies["target"], known))
 
 
-def count_conversions(conversions: Table, copies: Table, terms: CountingRules, counters: Counters) -> None:
+def count_conversions(
+    conversions: Table, copies: Table, terms: CountingRules, counters: Counters, among: Mask
+) -> None:
     """Add new conversions to the total of each experiment whose goal they are, unless it has `copies`."""
     totals = _by_experiment(conversions.where(conversions["generation"] > 0), terms)
     if copies:
         totals -= _by_experiment(unseen(copies.without("foreign"), NO_ROWS), terms)
-    counters.table[:, Counter.CONVERSIONS] += totals * (terms.shares_from < NEVER)
+    counters.table[:, Counter.CONVERSIONS] += totals * (among & (terms.shares_from < NEVER))
 
 
 def _by_experiment(conversions: Table, terms: CountingRules) -> Column:

@@ -1,6 +1,6 @@
 """Reading an experiment's batches from the join: those that are open, those that close, and amended ones."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ _STRAYS = 0.1
 
 
 class ExperimentBatches:
-    """One experiment's side of its join. It holds no state of its own."""
+    """One experiment's side of the shard's join. It holds no state of its own."""
 
     def __init__(self, join: Join, key: str) -> None:
         self._join, self._key = join, key
@@ -49,26 +49,23 @@ class ExperimentBatches:
         return batches
 
     @staticmethod
-    def prefetch(joins: Iterable[Join], until: Mapping[str, int]) -> None:
+    def prefetch(join: Join, experiments: Iterable[tuple["ExperimentBatches", int]]) -> None:
         """Read many experiments' open batches in one pass, each up to a time."""
-        for join in joins:
-            own = (ExperimentBatches(join, key) for key in until if key in join.enrolments)
-            join.tallies.prefetch((each.enrolment, each._open_starts(until[each._key])) for each in own)
+        join.tallies.prefetch((each.enrolment, each._open_starts(until)) for each, until in experiments)
 
     @staticmethod
-    def open_counts(joins: Iterable[Join], keys: Collection[str]) -> dict[str, dict[str, ArmCounts]]:
+    def open_counts(join: Join, keys: Iterable[str]) -> dict[str, dict[str, ArmCounts]]:
         """For many experiments in one pass, each arm's counts for the goal in the open batches."""
-        found = {}
-        for join in joins:
-            own = {key: join.enrolments[key] for key in keys if key in join.enrolments}
-            totals = join.tallies.totals({e.number: e.schedule.closed[GOAL_NUMBER] for e in own.values()})
-            for key, each in own.items():
-                found[key] = {
-                    each.arms[arm]: ArmCounts(*counts)
-                    for arm, counts in sorted(totals[each.number].items())
-                    if arm in each.arms and arm not in each.retired
-                }
-        return found
+        enrolments = {key: join.enrolments[key] for key in keys if key in join.enrolments}
+        totals = join.tallies.totals({e.number: e.schedule.closed[GOAL_NUMBER] for e in enrolments.values()})
+        return {
+            key: {
+                each.arms[arm]: ArmCounts(*counts)
+                for arm, counts in sorted(totals[each.number].items())
+                if arm in each.arms and arm not in each.retired
+            }
+            for key, each in enrolments.items()
+        }
 
     @property
     def enrolment(self) -> Enrolment:
@@ -277,11 +274,11 @@ def _returned_after(join: Join, enrolment: Enrolment, span: int) -> Column:
     """The sorted ids of the people who may have come back so long after a batch of theirs began."""
     number, found = enrolment.number, [NO_ROWS["unit"]]
     gap = span - int(join.terms.longest_batch[number]) - SECOND
-    own, forgotten = np.arange(len(join.counters)) == number, join.counters[Counter.FORGOTTEN_UNTIL]
+    scope, forgotten = join.scope_of(enrolment), join.counters[Counter.FORGOTTEN_UNTIL]
     since = int(join.counters[Counter.EARLIEST_EXPOSURE][number]) + gap
     for rows in join.units.exposures.scan(number, since):
-        graph = join.units.identity.graph(distinct(rows["unit"]))
-        held = as_people(join.units.gather(graph.ids, own, forgotten, conversions=False), graph.after)
+        graph = scope.identity.graph(distinct(rows["unit"]))
+        held = as_people(join.units.gather(graph.ids, scope, forgotten, conversions=False), graph.after)
         person, time = held.exposures["person"], held.exposures["time"]
         first = np.full(len(graph.ids), NEVER)
         np.minimum.at(first, person, time)

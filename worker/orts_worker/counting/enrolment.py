@@ -16,9 +16,6 @@ from orts_worker.messages.times import parse_duration
 
 METRIC_NUMBERS = 1 << 16
 
-# The sorted ids of the other deployments' topics from which an experiment has rows. Most have none.
-Origin = tuple[str, ...]
-
 
 class Measure(Struct, frozen=True, array_like=True):
     """How a metric's reward is worked out. A metric whose measure changes is counted afresh."""
@@ -36,7 +33,8 @@ class Enrolment(Struct, dict=True):
     It lives from the experiment's declaration to its removal or reset.
     """
 
-    origin: Origin = ()
+    # The ids of the topics, other than this deployment's, from which imports have brought its rows.
+    origin: str = ""
     # The `owner` of the experiment's rows.
     number: int = 0
     # Its totals hold its own copies of conversions from the first generation on, and shared ones from
@@ -92,6 +90,9 @@ class Enrolment(Struct, dict=True):
         since = np.where(conversions["copy"], self.generation, self.shares_from)
         counted: Mask = conversions["generation"] >= since
         return counted
+
+    def came_from(self, topic_ids: Iterable[str]) -> None:
+        self.origin = "+".join(sorted({*self.origin.split("+"), *topic_ids} - {""}))
 
     def add_arms(self, arms: Iterable[str]) -> None:
         for arm in arms:

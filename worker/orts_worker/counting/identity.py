@@ -4,6 +4,7 @@ A link with no direction joins its two ids. A login joins a device to an account
 earliest, so accounts that share a device stay apart. A person is all the ids that are joined, by any path.
 """
 
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -59,24 +60,56 @@ class Identity:
 
     Rows have a `unit`, an `other`, its `kind`, the second `since` which the link is known, and as `time` the
     last day on which it was seen or needed. Each is kept in both directions.
+
+    With a `base` it is a layer: all of the base holds in it, and nothing of it holds in the base.
     """
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: Stored, base: "Identity | None" = None) -> None:
         self._runs = Runs(within("links", stored))
-        self._floor = int(stored.get("floor", 0))
-        self.distrusted: Column = np.frombuffer(stored.get("distrusted", b""), "<u8").copy()
+        self._base = base
+        # A layer goes by its base's.
+        self._own_floor = int(stored.get("floor", 0))
+        self.own_distrusted: Column = np.frombuffer(stored.get("distrusted", b""), "<u8").copy()
+
+    @property
+    def distrusted(self) -> Column:
+        own = self.own_distrusted
+        return distinct(np.concatenate([self._base.distrusted, own])) if self._base else own
+
+    @property
+    def has_its_own(self) -> bool:
+        return bool(self._runs) or len(self.own_distrusted) > 0
+
+    @property
+    def _floor(self) -> int:
+        return (self._base or self)._own_floor
+
+    @property
+    def _stores(self) -> list[Runs]:
+        return [each._runs for each in (self._base, self) if each and each._runs]
 
     def parts(self) -> Parts:
-        own: Parts = {"floor": b"%d" % self._floor, "distrusted": self.distrusted.tobytes()}
+        floor = b"" if self._base else b"%d" % self._floor
+        own: Parts = {"floor": floor, "distrusted": self.own_distrusted.tobytes()}
         return {name: part for name, part in own.items() if part} | under("links", self._runs.parts())
 
     def export(self) -> list[Table]:
         """Every link that holds, in one direction, as `news` takes them."""
-        return [rows.where(_is_forward(rows)) for rows in self._runs.scan(since=self._floor)]
+        return [
+            rows.where(_is_forward(rows)) for runs in self._stores for rows in runs.scan(since=self._floor)
+        ]
 
     def revived(self, links: Table) -> Table:
         """Another shard's links, dated so that they hold here too."""
         return links.replace(time=np.maximum(links["time"], np.uint16(self._floor)))
+
+    def keyed(self, events: Table) -> Table:
+        """Give the events of a distrusted account back to their devices, and sort by unit."""
+        if "device" in events and len(distrusted := self.distrusted):
+            back = (events["device"] != 0) & is_among(events["unit"], distrusted)
+            events = events.replace(unit=np.where(back, events["device"], events["unit"]))
+            events = events.with_sparse(device=events["device"] * ~back)
+        return events.by_unit()
 
     def news(self, links: Table) -> Table:
         """Of links from `as_links`, those that say something new, in both directions."""
@@ -155,22 +188,31 @@ class Identity:
         ids: Column = graph.ids[suspect.take(person) & (degree > 1) & (2 * degree >= most.take(person))]
         return ids
 
+    def affected_by_distrust(self, ids: Column, devices: Column) -> Column:
+        """The whole of each person whom it may change to distrust these sorted ids, which have `devices`."""
+        # Without them, a device may pass to another account.
+        after = copy(self)
+        after.own_distrusted = distinct(np.concatenate([self.own_distrusted, ids]))
+        parted = after.graph(self.graph(ids).ids).ids
+        return after.graph(distinct(np.concatenate([parted, devices]))).ids
+
     def expire(self, floor: int) -> int:
         """Take a step towards dropping the links that nobody enrolled since `floor` has used."""
-        self._floor = max(self._floor, floor // DAY - _RENEWAL_DAYS)
+        self._own_floor = max(self._own_floor, floor // DAY - _RENEWAL_DAYS)
         return self._runs.expire(np.array([self._floor]), _OVERDUE_DAYS)
 
     def compact(self) -> int:
         return self._runs.compact()
 
     def _lookup(self, ids: Column) -> Table:
-        if not self._runs:
+        if not (stores := self._stores):
             return NO_ROWS
-        found = self._runs.lookup(ids[~is_among(ids, self.distrusted)]).without("place")
-        return self._trusted(found)
+        ids = ids[~is_among(ids, self.distrusted)]
+        return self._trusted(Table.concatenate([runs.lookup(ids).without("place") for runs in stores]))
 
     def _trusted(self, links: Table) -> Table:
-        distrusted = is_among(links["unit"], self.distrusted) | is_among(links["other"], self.distrusted)
+        ids = self.distrusted
+        distrusted = is_among(links["unit"], ids) | is_among(links["other"], ids)
         return links.where(~distrusted & (links["time"] >= self._floor))
 
 

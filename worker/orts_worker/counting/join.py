@@ -1,4 +1,4 @@
-"""The incremental join of exposures, conversions and links, for many experiments at once."""
+"""The incremental join of exposures, conversions and links, for all of a shard's experiments at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,12 +23,13 @@ from orts_worker.counting.coverage import Ranges
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.identity import as_links
 from orts_worker.counting.parts import Parts, Stored, under, within
+from orts_worker.counting.reach import Reach
 from orts_worker.counting.sameness import distinct_conversions
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among, narrowest, places_in_union
+from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among, narrowest
 from orts_worker.counting.tallies import Tallies, as_changes, metrics_in, net
 from orts_worker.counting.terms import CountingRules
-from orts_worker.counting.units import Units, as_people, last_used, touched
+from orts_worker.counting.units import Scope, Units, as_people
 from orts_worker.messages.events import Events
 from orts_worker.turns import give_way
 
@@ -85,6 +86,12 @@ class Join:
     def latest_exposure(self, enrolment: Enrolment) -> int:
         return int(self.counters[Counter.LATEST_EXPOSURE][enrolment.number])
 
+    def scope_of(self, enrolment: Enrolment) -> Scope:
+        """This experiment alone, with the links that hold for it."""
+        return Scope(
+            self.units.identity_of(enrolment.origin), np.arange(len(self.counters)) == enrolment.number
+        )
+
     def enrol(self, key: str, enrolment: Enrolment) -> None:
         """Count for an experiment from now on, in place of any with its key. This gives it its number."""
         state = self._state
@@ -95,6 +102,7 @@ class Join:
         self.counters.start(enrolment.number)
         self._drain(key)
         self.enrolments[key], self._keys[enrolment.number] = enrolment, key
+        self._drop_unused_origins()
         self.terms_changed(enrolment)
 
     def end_catch_up(self, key: str, read: Ranges) -> None:
@@ -108,6 +116,7 @@ class Join:
 
     def remove(self, key: str) -> None:
         self._drain(key)
+        self._drop_unused_origins()
         if not self.enrolments:
             self.units, self.tallies, self.counters = Units({}), Tallies({}), Counters(b"")
             self._state = _State()
@@ -151,8 +160,9 @@ class Join:
 
         A copy keeps the conversion's id, so the two give an arm one reward.
         """
-        rows, target = self.units.keyed(conversions), self.terms.target[enrolment.number]
-        held = self.units.conversions.lookup(distinct(rows["unit"]))
+        identity = self.units.identity_of(enrolment.origin)
+        rows, target = identity.keyed(conversions), self.terms.target[enrolment.number]
+        held = self.units.conversions_of(distinct(rows["unit"]), identity)
         held = self.meant_for(enrolment, held.where(enrolment.counts(held)))
         if rows := unseen(rows.without("target"), held.without("target")):
             added = distinct_conversions(Table.concatenate([held, rows])) - distinct_conversions(held)
@@ -187,86 +197,54 @@ class Join:
         An exposure that is marked `reread` is added to the totals if it counts, since then it must be new.
         """
         give_way()
-        units, terms = self.units, self.terms
-        while True:
-            exposures, conversions = units.keyed(exposures), units.keyed(conversions)
-            news = units.identity.news(links).by_unit()
-            seeds, places = places_in_union([rows["unit"] for rows in (exposures, conversions, news)])
-            graph = units.identity.graph(seeds, news)
-            held = units.gather(graph.ids, terms.live, self.counters[Counter.FORGOTTEN_UNTIL])
-            if len(graph.ids) > len(seeds):
-                places = list(map(graph.ids.searchsorted(seeds).take, places))
-            exposures, conversions = exposures.replace(place=places[0]), conversions.replace(place=places[1])
-            exposed = Table.concatenate([held.exposures, exposures]) if graph.links else NO_ROWS
-            if not len(suspects := units.identity.implausible(graph, exposed)):
-                break
-            self.distrust(suspects)
-        exposures = useful(exposures, held, terms, self.counters)
-        copies = NO_ROWS
+        own, *others = self.units.scopes(self.terms)
+        reach = self._reach(own, _of(own, exposures) if others else exposures, conversions, links)
         if "copy" not in conversions:
-            conversions = unseen(conversions, held.conversions)
-            copies = copies_of(conversions, held.conversions)
-            count_conversions(conversions, copies, terms, self.counters)
-        if not (exposures or conversions or news):
-            return
-        old = touched(held, graph, People(exposures, NO_ROWS, conversions), places[2], terms)
-        old = old._replace(conversions=Table.concatenate([old.conversions, copies]))
-        arriving = conversions.replace(arriving=np.ones(len(conversions), np.bool_))
-        new = People(
-            Table.concatenate([old.exposures, exposures]),
-            old.remembered,
-            Table.concatenate([old.conversions, arriving]),
-        )
-        before, after = (
-            attribute(as_people(*each), terms) for each in ((old, graph.before), (new, graph.after))
-        )
-        self.change(net([self._counted(before, -1), self._counted(after, 1)]))
-        if "reread" in after.counted:
-            owners = after.counted["owner"][after.counted["reread"] != 0]
-            self.counters.table[:, Counter.EXPOSURES] += np.bincount(owners, minlength=len(self.counters))
-        units.exposures.add(exposures.without("place", "reread"))
-        units.conversions.add(self._timely(conversions).without("place"))
-        if graph.links:
-            units.identity.add(news, graph, last_used(graph, held, People(exposures, NO_ROWS, conversions)))
-        self._state.crowded = True
+            conversions = unseen(reach.new.conversions, reach.held.conversions)
+            reach = reach._replace(new=reach.new._replace(conversions=conversions))
+        # The others go first, since they must not yet find these links among the shard's own.
+        for scope in others:
+            self._count(self._reach(scope, _of(scope, exposures), reach.new.conversions, links), NO_ROWS)
+        self._count(reach, reach.news)
+        if conversions := reach.new.conversions:
+            self.units.conversions.add(self._timely(conversions).without("place"))
 
-    def distrust(self, ids: Column) -> None:
-        """Stop following the links of these sorted ids, and part the people that they had joined."""
-        identity = self.units.identity
-        affected = identity.graph(ids).ids
-        trusted = identity.distrusted
-        # Look ahead to the graph without them, in which a device may have passed to another account.
-        identity.distrusted = distinct(np.concatenate([trusted, ids]))
-        affected = distinct(np.concatenate([identity.graph(affected).ids, self.units.devices_of(ids)]))
-        affected, identity.distrusted = identity.graph(affected).ids, trusted
-        before = self.contributions(affected, -1)
-        self.units.distrust(ids)
-        self.change(net([before, self.contributions(affected, 1)]))
+    def absorb_imported(self, origin: str, distrusted: Column, links: Table) -> None:
+        """Take an export's links and sorted distrusted ids, for the experiments of its origin, if any."""
+        identity = self.units.identity_of(origin)
+        scope = Scope(identity, self.terms.origins.get(origin, self.terms.live))
+        if len(distrusted := distrusted[~is_among(distrusted, identity.distrusted)]):
+            self._distrust(distrusted, scope)
+        if not origin:
+            self.absorb(NO_ROWS, NO_ROWS, identity.revived(links))
+        else:
+            reach = self._reach(scope, NO_ROWS, NO_ROWS, identity.revived(links))
+            self._count(reach, reach.news)
 
     @contextmanager
     def recounting(self, enrolment: Enrolment, units: Column) -> Iterator[None]:
         """Wrap a change of terms that may alter what these sorted units contribute."""
-        before = self.contributions(units, -1, enrolment)
+        scope = self.scope_of(enrolment)
+        before = self.contributions(units, -1, scope)
         yield
         self.terms_changed(enrolment)
-        self.change(net([before, self.contributions(units, 1, enrolment)]))
+        self.change(net([before, self.contributions(units, 1, scope)]))
 
     def exposed(self, enrolment: Enrolment, since: int = 0) -> Column:
         """The units whose exposures are held, sorted."""
         found = [rows["unit"] for rows in self.units.exposures.scan(enrolment.number, since)]
         return distinct(np.concatenate([NO_ROWS["unit"], *found]))
 
-    def contributions(self, units: Column, sign: int, only: Enrolment | None = None) -> Table:
+    def contributions(self, units: Column, sign: int, scope: Scope) -> Table:
         """What the rows of these sorted units add to the tallies, as changes. The counters take it."""
         if not len(units):
             # Building the terms takes as long as there are experiments, and all may be closing in turn.
             return NO_ROWS
         terms, changes = self.terms, NO_ROWS
-        wanted = terms.live if only is None else np.arange(len(terms.live)) == only.number
         for start in range(0, len(units), runs.LARGEST_RUN):
             own = units[start : start + runs.LARGEST_RUN]
-            graph = self.units.identity.graph(own)
-            rows = self.units.gather(graph.ids, wanted, self.counters[Counter.FORGOTTEN_UNTIL])
+            graph = scope.identity.graph(own)
+            rows = self.units.gather(graph.ids, scope, self.counters[Counter.FORGOTTEN_UNTIL])
             whole = attribute(as_people(rows, graph.after), terms)
             part = Contribution(*(each.where(is_among(each["unit"], own)) for each in whole))
             changes = net([changes, self._counted(part, sign)])
@@ -295,6 +273,47 @@ class Join:
                 moved = self._age()
                 state.crowded = state.ageing = moved > 0
             rows -= moved
+
+    def _reach(self, scope: Scope, exposures: Table, conversions: Table, links: Table) -> Reach:
+        """Find the people whom new rows touch, once any id that would join too many is distrusted."""
+        rows, forgotten = People(exposures, NO_ROWS, conversions), self.counters[Counter.FORGOTTEN_UNTIL]
+        while len(suspects := (reach := Reach.of(self.units, scope, rows, links, forgotten)).suspects()):
+            self._distrust(suspects, scope)
+        return reach
+
+    def _count(self, reach: Reach, links_to_keep: Table) -> None:
+        """Change one scope's tallies, and keep its new exposures."""
+        terms, held, graph, conversions = self.terms, reach.held, reach.graph, reach.new.conversions
+        exposures, copies = useful(reach.new.exposures, held, terms, self.counters), NO_ROWS
+        if "copy" not in conversions:
+            copies = copies_of(conversions, held.conversions)
+            count_conversions(conversions, copies, terms, self.counters, reach.scope.members)
+        if not (exposures or conversions or reach.news):
+            return
+        reach = reach._replace(new=People(exposures, NO_ROWS, conversions))
+        before, after = reach.before_and_after(copies, terms)
+        self.change(net([self._counted(before, -1), self._counted(after, 1)]))
+        if "reread" in after.counted:
+            owners = after.counted["owner"][after.counted["reread"] != 0]
+            self.counters.table[:, Counter.EXPOSURES] += np.bincount(owners, minlength=len(self.counters))
+        self.units.exposures.add(exposures.without("place", "reread"))
+        if graph.links:
+            reach.scope.identity.add(links_to_keep, graph, reach.last_used())
+        self._state.crowded = True
+
+    def _distrust(self, ids: Column, scope: Scope) -> None:
+        """Stop following the links of these sorted ids, and part the people that they had joined."""
+        units, devices = self.units, self.units.devices_of(ids)
+        scopes = units.scopes(self.terms) if scope.identity is units.identity else [scope]
+        affected = [(each.identity.affected_by_distrust(ids, devices), each) for each in scopes]
+        before = [self.contributions(own, -1, each) for own, each in affected]
+        units.distrust(ids, scope)
+        self.change(net(before + [self.contributions(own, 1, each) for own, each in affected]))
+
+    def _drop_unused_origins(self) -> None:
+        for origin in list(self.units.imported):
+            if all(each.origin != origin for each in self.enrolments.values()):
+                del self.units.imported[origin]
 
     def _age(self) -> int:
         state, terms = self._state, self.terms
@@ -327,3 +346,7 @@ class Join:
             return conversions
         floors = self.terms.goal_floors(self._state.goals_declared)
         return conversions.where(conversions["time"] >= floors.take(conversions["owner"]))
+
+
+def _of(scope: Scope, exposures: Table) -> Table:
+    return exposures.where(scope.members.take(exposures["owner"]))

@@ -1,13 +1,14 @@
 """The terms of all of a shard's experiments as arrays, so that one pass over the rows serves them all."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
 
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.schedule import GOAL_NUMBER, NEVER, Era
-from orts_worker.counting.table import Column, Index, first_of_each, matching
+from orts_worker.counting.table import Column, Index, Mask, first_of_each, matching
 from orts_worker.messages.events import hash_ids
 from orts_worker.messages.times import DAY, MILLISECOND, SECOND
 
@@ -41,6 +42,8 @@ class CountingRules:
         self.longest_batch = np.zeros(size, np.int64)
         self.target = np.zeros(size, np.uint64)
         self.goal = np.full(size, -1)
+        # Which experiments have each origin. Most have none.
+        self.origins: dict[str, Mask] = defaultdict(lambda: np.zeros(size, np.bool_))
         self._goals = 1 << 32
         # Each goal's number, beside that of an experiment which needs it.
         users: list[tuple[int, int]] = []
@@ -64,6 +67,8 @@ class CountingRules:
                 eras.append((number << _TIME_BITS | since, era.start, window, era.batch))
             if enrolment:
                 self.live[number], self.goal[number] = True, parts[0][0]
+                if enrolment.origin:
+                    self.origins[enrolment.origin][number] = True
                 self.remember[number] = enrolment.remember
                 self.generation[number] = enrolment.generation
                 self.shares_from[number] = enrolment.shares_from

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
 from orts_worker.counting.counters import Counter
-from orts_worker.counting.enrolment import Enrolment, Origin
+from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
-from orts_worker.counting.joins import Joins
 from orts_worker.counting.parts import Parts, under
 from orts_worker.counting.sameness import conversion_keys, with_local_ids
 from orts_worker.counting.schedule import NEVER
@@ -44,12 +43,12 @@ class Moved(Struct):
 def export_counting(join: Join, key: str, watermark: Watermark, now: int = NEVER) -> Parts:
     """An experiment's rows, with the shared conversions and links that it may still need."""
     enrolment, units = join.enrolments[key], join.units
-    number = enrolment.number
+    number, identity = enrolment.number, units.identity_of(enrolment.origin)
     latest = join.counters.table[number, [Counter.LATEST_EXPOSURE, Counter.LATEST_REFUSED]].tolist()
     parts: Parts = {"tallies": join.tallies.export(number)}
     parts |= under("exposures", _numbered(units.exposures.scan(number)))
     parts |= under("remembered", _numbered(units.remembered.scan(number)))
-    parts |= under("links", _numbered(units.identity.export()))
+    parts |= under("links", _numbered(identity.export()))
     for place, goal in enumerate(enrolment.goals()):
         own = [
             rows.with_sparse(counted=enrolment.counts(rows) & (place == 0)).without("generation", "copy")
@@ -65,7 +64,7 @@ def export_counting(join: Join, key: str, watermark: Watermark, now: int = NEVER
         _counters_without_rows(join, enrolment),
         # One event from a fast clock must not keep the next hour's out of the counters.
         min(max(latest), now),
-        units.identity.distrusted.tolist(),
+        identity.distrusted.tolist(),
     )
     return under(_FOLDER, {"state": msgspec.msgpack.encode(moved)} | parts)
 
@@ -76,22 +75,21 @@ def holds_rows(name: str) -> bool:
 
 
 def begin_import(
-    joins: Joins, key: str, state: bytes, same_topics: Sequence[str], origin: Origin, seen: Watermark
+    join: Join, key: str, state: bytes, same_topics: Sequence[str], other_ids: Sequence[str], seen: Watermark
 ) -> None:
     """Enrol an exported experiment, with none of its rows yet, in place of any with the key.
 
     The export's offsets hold in `same_topics`, unless a truncation that this shard has `seen` reused them.
+    `other_ids` are those of its other topics.
     """
-    moved = msgspec.msgpack.decode(state, type=Moved)
+    moved, replaced = msgspec.msgpack.decode(state, type=Moved), join.enrolments.get(key)
     enrolment, exported_as = moved.enrolment, moved.enrolment.generation
-    enrolment.origin = tuple(sorted({*enrolment.origin, *origin}))
-    join = joins.move(key, enrolment.origin)
-    replaced = join.enrolments.get(key)
     coverage, read = enrolment.coverage, seen.read()
     coverage.resume(same_topics, read, moved.latest)
     for name, topic in seen.topics.items():
         for partition, source in enumerate(topic.sources):
             coverage.disinherit(coverage.replaced(name, partition, source.epochs))
+    enrolment.came_from(other_ids)
     join.enrol(key, enrolment)
     join.catching_up.add(key)
     enrolment.importing_from, enrolment.shares_from = enrolment.generation, NEVER
@@ -100,7 +98,7 @@ def begin_import(
         # Over itself it goes on with the conversions that it had, and needs no copies of them.
         enrolment.generation, enrolment.shares_from = replaced.generation, replaced.shares_from
     if moved.distrusted:
-        join.distrust(np.setdiff1d(np.array(moved.distrusted, np.uint64), join.units.identity.distrusted))
+        join.absorb_imported(enrolment.origin, np.array(moved.distrusted, np.uint64), NO_ROWS)
     join.counters.table[enrolment.number] = moved.counters
     join.counters[Counter.CONVERSIONS][enrolment.number] += _counted_conversions(join, enrolment)[0]
 
@@ -108,7 +106,7 @@ def begin_import(
 def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
     """Take a step's worth of parts out of `waiting`, and count them. No row may age until all are in.
 
-    They are counted as if they were new, since this join may know conversions and links that the other did
+    They are counted as if they were new, since this shard may know conversions and links that the other did
     not. The experiment that they replace gives up its memory first.
     """
     enrolment, room = join.enrolments[key], runs.LARGEST_RUN / 2
@@ -127,7 +125,7 @@ def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
             case "remembered":
                 _add_remembered(join, enrolment, rows)
             case "links":
-                join.absorb(NO_ROWS, NO_ROWS, join.units.identity.revived(rows))
+                join.absorb_imported(enrolment.origin, NO_ROWS["unit"], rows)
             case "conversions":
                 _add_conversions(join, key, enrolment.goals()[int(place[0])], rows)
             case "exposures" | "postponed":
@@ -155,7 +153,8 @@ def owned_by(owner: int, rows: Table) -> Table:
 
 def _counters_without_rows(join: Join, enrolment: Enrolment) -> list[int]:
     whole, (conversions, buyers) = join.counters.table.copy(), _counted_conversions(join, enrolment)
-    join.contributions(distinct(np.concatenate([join.exposed(enrolment), buyers])), -1, enrolment)
+    units = distinct(np.concatenate([join.exposed(enrolment), buyers]))
+    join.contributions(units, -1, join.scope_of(enrolment))
     less, join.counters.table = join.counters.table[enrolment.number].tolist(), whole
     less[Counter.CONVERSIONS] -= conversions
     return list(less)
@@ -163,11 +162,12 @@ def _counters_without_rows(join: Join, enrolment: Enrolment) -> list[int]:
 
 def _conversions(join: Join, enrolment: Enrolment, goal: str) -> Iterator[Table]:
     """Those of a goal that can still change the experiment's batches."""
-    held = join.units.conversions
-    for rows in held.scan(join.goals[goal], since=enrolment.schedule.horizon):
-        rows = join.meant_for(enrolment, rows)
+    units, identity = join.units, join.units.identity_of(enrolment.origin)
+    for rows in units.conversions.scan(join.goals[goal], since=enrolment.schedule.horizon):
+        rows = identity.keyed(join.meant_for(enrolment, rows))
         if "foreign" in rows:
-            rows = with_local_ids(rows, join.meant_for(enrolment, held.lookup(distinct(rows["unit"]))))
+            held = units.conversions_of(distinct(rows["unit"]), identity)
+            rows = with_local_ids(rows, join.meant_for(enrolment, held))
         yield rows
 
 
@@ -193,8 +193,9 @@ def _drop_removed(join: Join) -> int:
 
 def _add_remembered(join: Join, enrolment: Enrolment, rows: Table) -> None:
     """Exposures that have come since the import began may turn out to be repeats, and conversions late."""
-    ids = join.units.identity.graph(distinct(rows["unit"])).ids
-    since, bought = join.units.exposures.lookup(ids), join.units.conversions.lookup(ids)
+    identity = join.units.identity_of(enrolment.origin)
+    ids = identity.graph(distinct(rows["unit"])).ids
+    since, bought = join.units.exposures.lookup(ids), join.units.conversions_of(ids, identity)
     units = [since["unit"][since["owner"] == enrolment.number], bought["unit"][enrolment.counts(bought)]]
     with join.recounting(enrolment, distinct(np.concatenate(units))):
         join.units.remembered.add(owned_by(enrolment.number, rows))
@@ -207,6 +208,8 @@ def _add_conversions(join: Join, key: str, goal: str, rows: Table) -> None:
     rows = rows.with_sparse(foreign=narrowest(foreign * enrolment.importing_from))
     join.adopt(enrolment, rows.where(counted))
     rows = rows.where(~counted)
-    rows = unseen(rows, join.units.conversions.lookup(distinct(rows["unit"])))
+    rows = unseen(
+        rows, join.units.conversions_of(distinct(rows["unit"]), join.units.identity_of(enrolment.origin))
+    )
     # They are meant for this experiment alone, or others here would count a stranger's events.
     join.absorb(NO_ROWS, rows.replace(target=hash_ids([key]).repeat(len(rows))), NO_ROWS)

@@ -12,7 +12,6 @@ import msgspec
 from msgspec import Struct
 from xxhash import xxh3_64
 
-from orts_worker.counting.enrolment import Origin
 from orts_worker.counting.parts import Part, dump
 from orts_worker.engine import format_1
 from orts_worker.engine.log.records import Command, Declaration, ExportEnd, Import
@@ -25,8 +24,8 @@ _HEADER, _CHECKSUM = "\0header", "\0checksum"
 # The lengths of a part's name and of its data.
 _FRAME = struct.Struct("<HI")
 
-# Of an export in format 1, or from brokers that give topics no ids.
-_UNKNOWN_ORIGIN = ("",)
+# Stands for the topics of an export in format 1, or from brokers that give topics no ids.
+_UNKNOWN_ID = "unknown"
 
 _P = TypeVar("_P", bound=Part)
 
@@ -49,11 +48,11 @@ class Export(Generic[_P]):
     time: int = 0
     sources: list[SourceTopic] = field(default_factory=list)
 
-    def compared_with(self, topic_ids: Mapping[str, str]) -> tuple[ExportEnd, Origin]:
-        """Where it ends in those of a deployment's event topics that it had read, and which others it had."""
+    def compared_with(self, topic_ids: Mapping[str, str]) -> tuple[ExportEnd, list[str]]:
+        """Where it ends in those of a deployment's event topics that it had read, and the others' ids."""
         same = {topic.name: topic.offsets for topic in self.sources if topic_ids.get(topic.name) == topic.id}
-        others = tuple(topic.id for topic in self.sources if topic.name not in same)
-        return ExportEnd(self.time, same), others if self.sources else _UNKNOWN_ORIGIN
+        others = [topic.id for topic in self.sources if topic.name not in same]
+        return ExportEnd(self.time, same), others if self.sources else [_UNKNOWN_ID]
 
 
 class _ExportHeader(Struct):

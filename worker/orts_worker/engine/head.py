@@ -13,7 +13,7 @@ from orts_worker.engine.amending import Audited
 from orts_worker.engine.log.records import Command
 from orts_worker.messages.outputs import Change, ClosedBatch, Rejected
 
-HEAD, INBOX, PIECES = "shard", "inbox", "pieces"
+HEAD, JOIN, INBOX, PIECES = "shard", "join", "inbox", "pieces"
 EXPERIMENT, IMPORT = "experiment:", "import:"
 
 

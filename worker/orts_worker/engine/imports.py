@@ -81,7 +81,9 @@ class Imports:
         parts = format_1.upgrade_export(key, action.parts)
         if counting := within("counting", parts):
             same_topics = list(action.end.offsets)
-            begin_import(scheduler.joins, key, counting["state"], same_topics, action.origin, head.watermark)
+            begin_import(
+                scheduler.join, key, counting["state"], same_topics, action.other_ids, head.watermark
+            )
         scheduler.replace(key, experiment := scheduler.open(key, within("experiment", parts)))
         state = experiment.state
         state.declaration = replace(state.declaration, born=action.born)
@@ -105,7 +107,7 @@ class Imports:
         for run in self._begun():
             if (progress := self._progress[run]).experiment == key:
                 experiment, progress.moved_at = self._scheduler.visit(key), self._head.now
-                continue_import(self._scheduler.joins.of(key), key, self._rows[run])
+                continue_import(self._scheduler.join, key, self._rows[run])
                 if not self._rows[run]:
                     experiment.end_import(self._head.now)
                     self._end(run)
@@ -122,8 +124,8 @@ class Imports:
 
     def end_catch_ups(self) -> None:
         """End the catch-up of each import that is whole, once the shard has read all that its export had."""
-        watermark = self._head.watermark
-        for key, join in self._scheduler.joins.catching_up():
+        join, watermark = self._scheduler.join, self._head.watermark
+        for key in sorted(join.catching_up):
             if self._scheduler.experiments[key].state.incomplete:
                 continue
             coverage, read = join.enrolments[key].coverage, watermark.read()

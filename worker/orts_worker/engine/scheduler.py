@@ -8,7 +8,7 @@ from orts_worker.counting import runs
 from orts_worker.counting.batches import ExperimentBatches
 from orts_worker.counting.coverage import Undeclared, offset_range, without
 from orts_worker.counting.enrolment import Enrolment
-from orts_worker.counting.joins import HOME, Joins
+from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, Stored
 from orts_worker.counting.rereading import add_backfill, add_catching_up
 from orts_worker.counting.watermark import ProgressReport
@@ -16,7 +16,7 @@ from orts_worker.engine import format_1
 from orts_worker.engine.amending import Audited
 from orts_worker.engine.experiment import Experiment
 from orts_worker.engine.experiment_state import State
-from orts_worker.engine.head import EXPERIMENT, INBOX, Head, Outbox, folder_of, of_kind
+from orts_worker.engine.head import EXPERIMENT, INBOX, JOIN, Head, Outbox, folder_of, of_kind
 from orts_worker.engine.inbox import Inbox, as_events, by_topic, rows_in
 from orts_worker.engine.log.records import Backfill, Declaration, Reposition
 from orts_worker.engine.timers import Deadlines, Timers
@@ -44,7 +44,7 @@ _REWRITES_PER_ROW = 12
 
 
 class Scheduler:
-    """Holds a shard's experiments and their joins, and knows which of them a record has touched.
+    """Holds a shard's experiments and their join, and knows which of them a record has touched.
 
     Whoever changes an experiment gets it from `visit`. `fire_timers` then sets its timers, publishes
     it and marks it for the next checkpoint, so nothing else need track changes.
@@ -60,14 +60,13 @@ class Scheduler:
         self.unsaved: set[str] = set()
         self._obsolete: list[str] = []
         experiments = of_kind(EXPERIMENT, folders)
-        if folders and HOME not in folders:
-            self.joins = Joins({}, {})
-            self.joins.by_origin[()], experiments = format_1.upgrade_shard(folders, head.now)
+        if folders and JOIN not in folders:
+            self.join, experiments = format_1.upgrade_shard(folders, head.now)
             self._obsolete, self.unsaved = list(folders), set(experiments)
         else:
             stored = {key: own["enrolment"] for key, own in experiments.items() if "enrolment" in own}
             enrolments = {key: msgspec.msgpack.decode(data, type=Enrolment) for key, data in stored.items()}
-            self.joins = Joins(folders, enrolments)
+            self.join = Join(folders.get(JOIN, {}), enrolments)
         for key, own in experiments.items():
             self.experiments[key] = self.open(key, own)
             self._set_timers(key)
@@ -84,7 +83,7 @@ class Scheduler:
 
     def take_changes(self) -> dict[str, Parts]:
         folders: dict[str, Parts] = {name: {} for name in self._obsolete}
-        folders |= {INBOX: self.inbox.parts()} | self.joins.take_changes()
+        folders |= {INBOX: self.inbox.parts(), JOIN: self.join.parts()}
         for key in self.unsaved:
             give_way()
             folders[folder_of(key)] = self.experiments[key].parts() if key in self.experiments else {}
@@ -93,33 +92,30 @@ class Scheduler:
 
     def open(self, key: str, stored: Stored) -> Experiment:
         state = msgspec.msgpack.decode(stored["state"], type=State)
-        return Experiment(key, state, self.joins.of(key), stored, self.steers)
+        return Experiment(key, state, self.join, stored, self.steers)
 
     def declare(self, key: str, declaration: Declaration) -> Experiment:
         """Start an experiment afresh, in place of any with its key."""
-        join = self.joins.move(key, ())
         if declaration.definition.input == "events":
             old = self.experiments[key].revisions.audited if key in self.experiments else None
             audited = old or self.head.audited.get(key, Audited())
             ExperimentBatches.declare(
-                join, key, declaration.definition, self.head.watermark.time, audited.start
+                self.join, key, declaration.definition, self.head.watermark.time, audited.start
             )
-        self.replace(key, Experiment(key, State(declaration), join, {}, self.steers))
+        self.replace(key, Experiment(key, State(declaration), self.join, {}, self.steers))
         self.note_undeclared(key)
         return self.experiments[key]
 
     def redefine(self, key: str, declaration: Declaration) -> None:
-        batches = self.experiments[key].batches
-        known = list(batches.enrolment.arms.values()) if batches else []
+        known = list(self.join.enrolments[key].arms.values()) if key in self.join.enrolments else []
         self.visit(key).redefine(declaration, self.head.now)
         self.note_undeclared(key, known)
 
     def note_undeclared(self, key: str, known: Collection[str] = ()) -> None:
         """Note that an experiment's totals lack the exposures read so far, but for those of `known` arms."""
-        experiment = self.experiments[key]
-        arms = [arm for arm in experiment.definition.arms if arm not in known]
-        if arms and experiment.batches and any((read := self.head.watermark.read()).values()):
-            experiment.batches.enrolment.coverage.undeclared.append(Undeclared(arms, self.head.now, read))
+        arms = [arm for arm in self.experiments[key].definition.arms if arm not in known]
+        if arms and key in self.join.enrolments and any((read := self.head.watermark.read()).values()):
+            self.join.enrolments[key].coverage.undeclared.append(Undeclared(arms, self.head.now, read))
 
     def reposition(self, record: Reposition) -> None:
         """Go to other offsets in a topic. If they are lower, new records will take those between."""
@@ -132,17 +128,16 @@ class Scheduler:
         # An import that is still catching up knows of offsets beyond those that the shard has read.
         if reused := {record.topic: [0]} if record.recreated else without(before, watermark.read()):
             self.count()
-            for join in self.joins:
-                for key, enrolment in join.enrolments.items():
-                    self.visit(key)
-                    enrolment.coverage.disinherit({record.topic: cut})
-                    enrolment.coverage.forget(reused)
+            for key, enrolment in self.join.enrolments.items():
+                self.visit(key)
+                enrolment.coverage.disinherit({record.topic: cut})
+                enrolment.coverage.forget(reused)
 
     def forget_replaced(self, report: ProgressReport) -> None:
         """Hear of leader epochs, which show a truncation even among an export's records that are unread."""
         self.head.watermark.forget_replaced(report)
-        for key, join in self.joins.catching_up():
-            coverage = join.enrolments[key].coverage
+        for key in sorted(self.join.catching_up):
+            coverage = self.join.enrolments[key].coverage
             if replaced := coverage.replaced(report.topic, report.partition, report.epochs):
                 self.count()
                 self.visit(key)
@@ -159,7 +154,7 @@ class Scheduler:
         if (old := self.experiments.pop(key, None)) and old.revisions.audited != Audited():
             head.audited[key] = old.revisions.audited
         if not (new and new.batches):
-            self.joins.of(key).remove(key)
+            self.join.remove(key)
         if new:
             self.experiments[key], new.undecided = new, True
             new.revisions.inherit(head.audited.pop(key, Audited()))
@@ -177,25 +172,22 @@ class Scheduler:
         if self.inbox.rows:
             self.head.counted_at = self.head.now
             self.head.untidied += self.inbox.rows
-            loads = self.inbox.take()
-            for join in self.joins:
-                if join.catching_up:
-                    for topic, events in by_topic(loads):
-                        add_catching_up(join, topic, events)
-                    self.unsaved |= join.catching_up
-                else:
-                    join.add(as_events(loads))
+            if self.join.catching_up:
+                for topic, events in by_topic(self.inbox.take()):
+                    add_catching_up(self.join, topic, events)
+                self.unsaved |= self.join.catching_up
+            else:
+                self.join.add(as_events(self.inbox.take()))
         self._tell_of_new_counts()
 
     def count_backfill(self, record: Backfill) -> None:
-        join = self.joins.of(record.experiment)
         for topic, events in by_topic(record.loads):
-            add_backfill(join, record.experiment, topic, events)
-        join.enrolments[record.experiment].coverage.fill(record.read)
+            add_backfill(self.join, record.experiment, topic, events)
+        self.join.enrolments[record.experiment].coverage.fill(record.read)
         self.head.untidied += sum(map(rows_in, record.loads))
 
     def _tell_of_new_counts(self) -> None:
-        for key in [key for join in self.joins for key in join.take_noticed()]:
+        for key in self.join.take_noticed():
             self.experiments[key].counts_changed(self.head.now)
             self._timers["log_time"].set(key, self.experiments[key].log_deadline)
             self.unsaved.add(key)
@@ -247,8 +239,7 @@ class Scheduler:
         can_wait = head.untidied < runs.LARGEST_RUN and head.now < head.counted_at + _INBOX_AGE
         if not (head.tidy_deferred or (can_wait and self.nears_a_deadline)):
             rows = max(runs.LARGEST_RUN // 2, _REWRITES_PER_ROW * head.untidied)
-            for join in self.joins:
-                join.tidy(rows, may_age=may_age)
+            self.join.tidy(rows, may_age=may_age)
             head.untidied = 0
 
     def _publish(self, outbox: Outbox) -> None:
@@ -258,7 +249,7 @@ class Scheduler:
         if (changed := [each for each in visited if each.undecided or each.unpublished]) or removed:
             if any(each.batches for each in changed):
                 self.count()
-            open_counts = ExperimentBatches.open_counts(self.joins, [each.key for each in changed])
+            open_counts = ExperimentBatches.open_counts(self.join, (each.key for each in changed))
             # Tied to the log's time, a version still grows after a rebuild or a removal.
             head.version = max(head.version + 1, head.now // MILLISECOND)
             shortest, longest = _REFRESH_INTERVALS
@@ -288,4 +279,6 @@ class Scheduler:
         watermark, experiments = self.head.watermark, self.experiments
         until = {key: (watermark.time or 0) - experiments[key].definition.window_us for key in closing}
         until |= {key: watermark.front or 0 for key in turning if self.steers}
-        ExperimentBatches.prefetch(self.joins, until)
+        ExperimentBatches.prefetch(
+            self.join, [(own, t) for key, t in until.items() if (own := experiments[key].batches)]
+        )

@@ -55,8 +55,8 @@ class Shard:
     @property
     def distrusted(self) -> list[int]:
         """The hashes of the ids that are too widely linked to be a person's."""
-        joins = self._scheduler.joins
-        return sorted({each for join in joins for each in join.units.identity.distrusted.tolist()})
+        identities = self._scheduler.join.units.identities
+        return sorted({each for identity in identities for each in identity.own_distrusted.tolist()})
 
     @property
     def unsaved_experiments(self) -> int:
@@ -123,7 +123,7 @@ class Shard:
         """An experiment's whole state. Call this on a private copy, since it counts the waiting events."""
         self._scheduler.count()
         self._imports.finish(key)
-        experiment, join, head = self.experiments[key], self._scheduler.joins.of(key), self.head
+        experiment, join, head = self.experiments[key], self._scheduler.join, self.head
         counting = export_counting(join, key, head.watermark, head.now) if experiment.batches else {}
         return under("experiment", experiment.parts()) | counting
 

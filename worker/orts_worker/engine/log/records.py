@@ -110,8 +110,8 @@ class Import(Struct, tag=True):
     run: str = ""
     sent_ahead: int = 0
     end: ExportEnd = field(default_factory=ExportEnd)
-    # The ids of the export's other topics.
-    origin: tuple[str, ...] = ()
+    # Kafka's ids of the export's other topics.
+    other_ids: list[str] = []
 
 
 class Backfill(Struct, tag=True):

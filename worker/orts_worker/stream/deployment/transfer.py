@@ -62,8 +62,8 @@ async def import_experiment(control: Control, export: Export[bytes]) -> Imported
     existing = control.declared.get(key)
     born = existing.born if existing else _BORN_OF_IMPORT
     ids = await control.topic_ids(topic.name for topic in export.sources if topic.name in control.partitions)
-    end, origin = export.compared_with(ids)
-    whole = Import(control.definitions.end - 1, born, dict(export.parts), end=end, origin=origin)
+    end, others = export.compared_with(ids)
+    whole = Import(control.definitions.end - 1, born, dict(export.parts), end=end, other_ids=others)
     rows, action = split_import(key, whole, secrets.token_hex(8))
     ahead = 0
     for record in rows:
