@@ -82,8 +82,15 @@ def test_each_counts_as_if_it_had_read_its_old_topics_and_these_but_no_others(di
         for rig in (mixed, *calm.values()):
             rig.send(since, T0 + (hour + 4) * HOUR)
         mixed.restart()
+    onward = {key: site() for key in keys}
+    for key, rig in calm.items():
+        for each in (rig, mixed):
+            each.apply(key, **TERMS, remember="6h")
+        bring(onward[key], mixed.export(key), key)
     for key, rig in calm.items():
         batches, events = counted(mixed, key)
+        assert counted(onward[key], key)[1] == events
+        assert onward[key].allocation(key)["arms"] == mixed.allocation(key)["arms"]
         expected, expected_events = counted(rig, key)
         # Batches that closed before an import were audited where they closed.
         assert len(batches) >= 10 and batches == {start: expected[start] for start in batches}

@@ -1,37 +1,107 @@
-"""A change of `remember` counts again only the people whom it can concern."""
+"""A new `remember` holds after the latest event, so it changes no count so far."""
 
+import math
 import random
+from collections import Counter, defaultdict
 
 import pytest
 
+from orts_worker.counting import runs
+from orts_worker.deciding.actions import Reset
+from orts_worker.engine.log.records import IMPORTING, Sync
 from tests.engine.rig import Rig
 from tests.plain import HOUR, T0, conversion, exposure, link
 
-TERMS = {"batch": "1h", "window": "1h", "grace": "0", "lateness": "0"}
+TERMS = {"batch": "1h", "window": "1h", "grace": "0"}
 
 
-@pytest.mark.parametrize(("before", "after"), [("3h", "20h"), ("20h", "3h"), ("20h", "21h"), ("40h", "30h")])
-def test_open_batches_count_as_if_it_had_always_been_so(before, after):
-    rng, changed, always = random.Random(0), Rig(), Rig()
-    changed.apply("x", remember=before, **TERMS)
-    always.apply("x", remember=after, **TERMS)
+def plain_counts(events, spans):
+    """Units by batch and arm, where `spans` has each `remember` by the time until which it held."""
+    found, again_at = defaultdict(Counter), {}
+    exposures = (each for each in events if each["type"] == "exposure")
+    for each in sorted(exposures, key=lambda each: (each["time"], each["arm"])):
+        person, start = each["unit"].replace("phone", "u"), each["time"] // HOUR * HOUR
+        if each["time"] >= again_at.get(person, 0):
+            found[start][each["arm"]] += 1
+            since = 0
+            for until, remember in spans.items():
+                if (again := max(start + remember, since)) <= until:
+                    break
+                since = until
+            again_at[person] = again
+    return found
 
-    def visits(start, hours, count):
-        times = [start + rng.randrange(hours * HOUR) for _ in range(count)]
-        units = [f"{rng.choice(['u', 'phone'])}{rng.randrange(300)}" for _ in times]
-        bought = [
-            conversion("buy", unit, time + 1) for unit, time in zip(units[::3], times[::3], strict=True)
-        ]
-        return [exposure("x", rng.choice("AB"), *each) for each in zip(units, times, strict=True)] + bought
 
-    final = [link(f"u{n}", f"phone{n}", T0) for n in range(100)] + visits(T0, 1, 200)
-    still_open = visits(T0 + 20 * HOUR, 1, 200) + visits(T0 + 42 * HOUR, 1, 200)
-    for rig in (changed, always):
-        rig.send(final)
-        for _ in range(3):
-            rig.advance(T0 + 2 * HOUR)
-        rig.send(still_open)
-    changed.apply("x", remember=after, **TERMS)
-    for rig in (changed, always):
-        rig.advance(T0 + 50 * HOUR)
-    assert changed.batches("x") == always.batches("x")
+def visits(rng, start, end):
+    for _ in range(25):
+        unit, time = f"{rng.choice(['u', 'phone'])}{rng.randrange(40)}", rng.randrange(start, end)
+        yield exposure("x", rng.choice("AAAB"), unit, time)
+        if rng.random() < 0.2:
+            yield conversion("buy", unit, time + rng.randrange(2 * HOUR))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_each_value_holds_for_the_times_that_it_was_set(seed, monkeypatch):
+    monkeypatch.setattr(runs, "LARGEST_RUN", [60, runs.LARGEST_RUN][seed % 2])
+    rng, rig, spans = random.Random(seed), Rig(), {}
+    terms, hours = TERMS | {"lateness": rng.choice(["1h", "3h"])}, rng.choice([5, 12, 2000])
+    rig.apply("x", remember=f"{hours}h", **terms)
+    events = []
+    for now in range(T0 + 2 * HOUR, T0 + 70 * HOUR, HOUR):
+        links = [link(f"u{n}", f"phone{n}", now - HOUR) for n in range(40)]
+        events += (new := list(visits(rng, now - 2 * HOUR, now)))
+        rig.now = now
+        rig.send(links + new, now)
+        rng.choice([rig.restart, rig.checkpoint])()
+        while rng.random() < 0.15:
+            before = rig.events("x"), rig.latest("x"), rig.allocation("x")["open"]
+            # A value that no event has met, such as a typing error, never held.
+            spans.setdefault(max(each["time"] for each in events) + 0.001, hours * HOUR)
+            hours = rng.choice([each for each in (5, 5.5, 7, 12, 2000) if each != hours])
+            rig.apply("x", remember=f"{hours * 60:g}m", **terms)
+            assert (rig.events("x"), rig.latest("x"), rig.allocation("x")["open"]) == before
+        if rng.random() < 0.05:
+            rig.import_(rig.export("x"))
+            while rig.command("x", Sync()) == IMPORTING:
+                pass
+    rig.advance(T0 + 100 * HOUR)
+    counted = {
+        start: {arm: n for arm, (n, _) in arms.items() if n} for start, arms in rig.batches("x").items()
+    }
+    assert counted == plain_counts(events, spans | {math.inf: hours * HOUR})
+
+
+def test_a_shorter_one_frees_the_units_and_leaves_no_trace():
+    rig, sizes = Rig(), []
+    rig.apply("x")
+    rig.send([exposure("x", "A", f"u{n}", T0) for n in range(500)])
+    for day in range(1, 21):
+        rig.advance(T0 + day * 24 * HOUR)
+        if day == 12:
+            rig.apply("x", remember="3d")
+        rig.checkpoint()
+        sizes.append(sum(len(data) for name, data in rig.stored.items() if "remembered" in name))
+    assert sizes[10] > 0 == sizes[-1]
+    assert rig.shard.experiments["x"].batches.enrolment.remembered == []
+
+
+def test_a_longer_one_does_not_bring_back_a_unit_that_was_only_just_forgotten():
+    rig = Rig()
+    rig.apply("x", remember="5h", lateness="1h", **TERMS)
+    rig.send([exposure("x", "A", "u", T0), exposure("x", "A", "latest", T0 + 5 * HOUR)])
+    rig.apply("x", lateness="1h", **TERMS)
+    for hour in range(6, 20):
+        rig.advance(T0 + hour * HOUR)
+    rig.send([exposure("x", "B", "u", rig.now)])
+    assert rig.events("x").repeated_exposures == 0
+
+
+def test_after_a_reset_only_the_latest_holds():
+    rig, twice = Rig(), [exposure("x", "A", "u", T0 + hour * HOUR) for hour in (0, 6)]
+    rig.apply("x", **TERMS)
+    rig.send(twice)
+    rig.apply("x", remember="5h", **TERMS)
+    assert rig.events("x").repeated_exposures == 1
+    rig.command("x", Reset())
+    rig.send(twice)
+    assert rig.events("x").repeated_exposures == 0

@@ -26,7 +26,6 @@ from orts_worker.counting.table import (
 )
 from orts_worker.counting.terms import CountingRules
 from orts_worker.messages.events import Events, Rows, hash_ids
-from orts_worker.messages.times import SECOND
 
 _NOBODYS = (-1, 0, 0, 0)
 
@@ -164,7 +163,7 @@ def useful(exposures: Table, held: People, terms: CountingRules, counters: Count
         return exposures
     # A batch starts less than its length before its earliest exposure.
     earliest = counters[Counter.EARLIEST_EXPOSURE] - terms.longest_batch
-    none_forgotten = np.minimum(earliest, terms.final) + terms.remember - SECOND
+    none_forgotten = terms.forgotten_at(np.arange(len(earliest)), np.minimum(earliest, terms.final))
     kept = np.ones(len(exposures), np.bool_)
     kept[rivals] = could_matter(exposures.take(rivals), held.exposures, terms, none_forgotten)
     return exposures.where(kept)

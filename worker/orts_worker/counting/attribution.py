@@ -156,7 +156,7 @@ def could_matter(new: Table, held: Table, terms: CountingRules, none_forgotten: 
     owner, time = rows["owner"], rows["time"]
     keys = [rows["unit"] ^ rows["device"] >> 1, owner.astype(np.int64) << 32 | rows["arm"]]
     if (ahead := time >= none_forgotten.take(owner)).any():
-        back = (time - terms.remember.take(owner)) // SECOND * SECOND + SECOND - 1
+        back = terms.forgotten_by(owner, time) // SECOND * SECOND + SECOND - 1
         keys.append(np.where(ahead, terms.start_of(terms.era_of(owner, back), back), -1))
     key = fingerprint(*keys)
     order = grouping_order(key)

@@ -11,11 +11,9 @@ from orts_worker.counting.coverage import Coverage
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.schedule import GOAL_NUMBER, NEVER
-from orts_worker.counting.table import NO_ROWS, Column, distinct
-from orts_worker.counting.units import as_people
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import ArmCounts
-from orts_worker.messages.times import MILLISECOND, SECOND
+from orts_worker.messages.times import MILLISECOND
 
 # Up to this share of the units may be dated in the future by bad clocks.
 _STRAYS = 0.1
@@ -168,12 +166,11 @@ class ExperimentBatches:
         return closed
 
     def redefine(self, definition: Definition) -> None:
-        """Count by new settings. A change of `remember` counts again the people whom it concerns."""
+        """Count by new settings. A new `remember` holds after the latest event, so it changes no count."""
         join, enrolment = self._join, self.enrolment
-        if definition.remember_us != enrolment.remember:
-            shorter = min(definition.remember_us, enrolment.remember)
-            with join.recounting(enrolment, _returned_after(join, enrolment, shorter)):
-                enrolment.remember = definition.remember_us
+        if definition.remember_us != enrolment.remember and (latest := self.latest_exposure) >= 0:
+            later = join.units.conversions.scan(join.goals[enrolment.goals()[0]], since=latest)
+            enrolment.end_remember(max([latest, *(int(rows["time"].max()) for rows in later)]) + 1)
         enrolment.define(definition, join.latest_exposure(enrolment))
         join.terms_changed(enrolment)
 
@@ -188,6 +185,7 @@ class ExperimentBatches:
             arms={},
             retired={},
             cells=replace(old.cells, known=[]),
+            remembered=[],
             amended={},
             late_changes=0,
             coverage=Coverage(),
@@ -268,22 +266,3 @@ class ExperimentBatches:
             return None
         cut = max(called, latest + 1) if called < schedule.end_of(latest) else latest + 1
         return -(-cut // MILLISECOND) * MILLISECOND
-
-
-def _returned_after(join: Join, enrolment: Enrolment, span: int) -> Column:
-    """The sorted ids of the people who may have come back so long after a batch of theirs began."""
-    number, found = enrolment.number, [NO_ROWS["unit"]]
-    gap = span - int(join.terms.longest_batch[number]) - SECOND
-    scope, forgotten = join.scope_of(enrolment), join.counters[Counter.FORGOTTEN_UNTIL]
-    since = int(join.counters[Counter.EARLIEST_EXPOSURE][number]) + gap
-    for rows in join.units.exposures.scan(number, since):
-        graph = scope.identity.graph(distinct(rows["unit"]))
-        held = as_people(join.units.gather(graph.ids, scope, forgotten, conversions=False), graph.after)
-        person, time = held.exposures["person"], held.exposures["time"]
-        first = np.full(len(graph.ids), NEVER)
-        np.minimum.at(first, person, time)
-        np.minimum.at(first, held.remembered["person"], held.remembered["time"].astype(np.int64) * SECOND)
-        returned = np.zeros(len(graph.ids), np.bool_)
-        returned[person[time - first.take(person) >= gap]] = True
-        found.append(graph.ids[returned.take(graph.after)])
-    return distinct(np.concatenate(found))

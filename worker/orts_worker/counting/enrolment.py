@@ -46,6 +46,8 @@ class Enrolment(Struct, dict=True):
     coverage: Coverage = field(default_factory=Coverage)
     schedule: Schedule = field(default_factory=Schedule)
     remember: int = 0
+    # Earlier values of that, each with the time until which it holds, oldest first.
+    remembered: list[tuple[int, int]] = []
     # Exposures enrol from the first time up to the second.
     period: tuple[int, int] = (0, NEVER)
     # Arms are numbered in the order in which they were declared, and no number is used twice.
@@ -79,6 +81,11 @@ class Enrolment(Struct, dict=True):
         self.amended = {metric: starts for metric, starts in self.amended.items() if metric in windows}
         self.schedule.grace, self.schedule.lateness = definition.grace_us, definition.lateness_us
         self.schedule.change(definition.batch_us, windows, after=latest_exposure)
+
+    def end_remember(self, until: int) -> None:
+        """Keep `remember` for the times before `until`. Another would need repeats that have been dropped."""
+        if not self.remembered or until > self.remembered[-1][1]:
+            self.remembered.append((self.remember, until))
 
     def goals(self) -> list[str]:
         """The labels of all the conversions that it needs."""

@@ -35,7 +35,10 @@ class CountingRules:
 
     def __init__(self, enrolments: Mapping[str, Enrolment], goals: Mapping[str, int], size: int) -> None:
         self.live = np.zeros(size, np.bool_)
-        self.remember, self.generation = np.zeros(size, np.int64), np.zeros(size, np.int64)
+        self.generation = np.zeros(size, np.int64)
+        # Each `remember` in turn, and the time until which it holds. Most experiments have only one.
+        depth = 1 + max((len(each.remembered) for each in enrolments.values()), default=0)
+        self._remember, self._until = np.zeros((depth, size), np.int64), np.full((depth, size), NEVER)
         self.shares_from, self.importing_from = np.full(size, NEVER), np.full(size, NEVER)
         # Up to where the goal's batches are final, every metric's are final, and some metric's have closed.
         self.final, self.horizon, self.latest_closed = (np.full(size, NEVER) for _ in range(3))
@@ -69,7 +72,9 @@ class CountingRules:
                 self.live[number], self.goal[number] = True, parts[0][0]
                 if enrolment.origin:
                     self.origins[enrolment.origin][number] = True
-                self.remember[number] = enrolment.remember
+                self._remember[:, number] = enrolment.remember
+                for turn, earlier in enumerate(enrolment.remembered):
+                    self._remember[turn, number], self._until[turn, number] = earlier
                 self.generation[number] = enrolment.generation
                 self.shares_from[number] = enrolment.shares_from
                 self.importing_from[number] = enrolment.importing_from
@@ -117,8 +122,20 @@ class CountingRules:
 
     def forgotten_at(self, owner: Column, start: Column) -> Column:
         """When a unit that counted in a batch can count again. Starts are remembered to the second."""
-        times: Column = start // SECOND * SECOND + self.remember.take(owner)
+        start = start // SECOND * SECOND
+        times: Column = start + self._remember[0].take(owner)
+        for until, remember in zip(self._until, self._remember[1:], strict=False):
+            since = until.take(owner)
+            times = np.where(times <= since, times, np.maximum(start + remember.take(owner), since))
         return times
+
+    def forgotten_by(self, owner: Column, time: Column) -> Column:
+        """The latest start whose units can count again at each time."""
+        starts: Column = np.minimum(time, self._until[0].take(owner)) - self._remember[0].take(owner)
+        for since, until, remember in zip(self._until, self._until[1:], self._remember[1:], strict=False):
+            later = np.minimum(time, until.take(owner)) - remember.take(owner)
+            starts = np.where(time < since.take(owner), starts, np.maximum(starts, later))
+        return starts
 
     def cell_ranks(self, owner: Column, cell: Column) -> Column:
         """Ranks that order each experiment's cells by their values, since their numbers go by arrival."""

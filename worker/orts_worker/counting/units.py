@@ -120,7 +120,8 @@ class Units:
         ):
             return moved
         # A repeat that has yet to age would pass for a first exposure if the real one were forgotten.
-        np.maximum(forgotten, self.exposures.earliest(terms.horizon) - terms.remember, out=forgotten)
+        earliest = self.exposures.earliest(terms.horizon)
+        np.maximum(forgotten, terms.forgotten_by(np.arange(len(earliest)), earliest), out=forgotten)
         floor = int(forgotten[terms.live].min()) if terms.live.any() else 0
         return (
             self.conversions.expire(goal_floors, _OVERDUE)
