@@ -128,6 +128,18 @@ def test_one_fast_clock_does_not_move_the_cut(rig):
     assert list(rig.batches("x").values()) == [{"A": (20, 2)}, {"B": (5, 1)}, {"B": (1, 0)}]
 
 
+@pytest.mark.parametrize("minutes", [(40, 50), (50, 40), (50, 40, 5)])
+def test_nor_does_one_that_repeats_its_exposure_in_any_order(rig, minutes):
+    rig.now = T0 + 10 * MINUTE
+    rig.send(visitors("x", T0, A=(10, 0)))
+    for minute in minutes:
+        rig.send([exposure("x", "A", "fast", T0 + minute * MINUTE)])
+        rig.events("x")
+    rig.command("x", Close())
+    rig.send(visitors("x", T0 + 20 * MINUTE, B=(5, 1)))
+    assert rig.events("x").late_exposures == 0
+
+
 def test_a_removed_arm_has_no_share_but_its_stragglers_count_even_by_alias(rig):
     rig.apply("x", **QUICK, aliases={"0": "A", "1": "B"})
     rig.send([exposure("x", "0", "u", T0), exposure("x", "1", "v", T0)])

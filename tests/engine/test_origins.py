@@ -143,6 +143,23 @@ def test_an_account_that_is_distrusted_elsewhere_is_still_one_person_here():
     assert here.shard.distrusted == there.shard.distrusted != []
 
 
+def test_an_account_that_an_import_finds_shared_on_these_topics_is_distrusted_for_all(moved):
+    moved.send([exposure("x", "AB"[n % 2], f"u{n}", T0, account="shared") for n in range(200)])
+    moved.send([exposure("y", "AB"[n % 2], f"v{n}", T0, account="shared") for n in range(40)])
+    moved.declare("x", None)
+    assert units(moved, "y") == 40
+
+
+def test_exposures_from_other_topics_make_no_account_suspect_here():
+    there, here = site("x"), site("y")
+    there.send([exposure("x", "AB"[n % 2], str(n), T0) for n in range(100)])
+    here.send([exposure("y", "A", str(n), T0, account="firm") for n in range(60)])
+    for rig in (there, here):
+        bring(here, rig.export("x"), "x")
+        here.send([exposure("y", "A", "0", T0 + 1, account="firm")])
+    assert (units(here, "x"), units(here, "y")) == (100, 1)
+
+
 @pytest.fixture
 def moved():
     """A site with "y" of its own, and "x" from a site on which "one" and "two" are one person."""

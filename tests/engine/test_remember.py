@@ -8,7 +8,7 @@ import pytest
 
 from orts_worker.counting import runs
 from orts_worker.deciding.actions import Reset
-from orts_worker.engine.log.records import IMPORTING, Sync
+from orts_worker.engine.log.records import IMPORTING, Backfilled, Sync
 from tests.engine.rig import Rig
 from tests.plain import HOUR, T0, conversion, exposure, link
 
@@ -56,7 +56,7 @@ def test_each_value_holds_for_the_times_that_it_was_set(seed, monkeypatch):
         while rng.random() < 0.15:
             before = rig.events("x"), rig.latest("x"), rig.allocation("x")["open"]
             # A value that no event has met, such as a typing error, never held.
-            spans.setdefault(max(each["time"] for each in events) + 0.001, hours * HOUR)
+            spans.setdefault(max(now, *(each["time"] for each in events)) + 0.001, hours * HOUR)
             hours = rng.choice([each for each in (5, 5.5, 7, 12, 2000) if each != hours])
             rig.apply("x", remember=f"{hours * 60:g}m", **terms)
             assert (rig.events("x"), rig.latest("x"), rig.allocation("x")["open"]) == before
@@ -82,7 +82,7 @@ def test_a_shorter_one_frees_the_units_and_leaves_no_trace():
         rig.checkpoint()
         sizes.append(sum(len(data) for name, data in rig.stored.items() if "remembered" in name))
     assert sizes[10] > 0 == sizes[-1]
-    assert rig.shard.experiments["x"].batches.enrolment.remembered == []
+    assert rig.shard.experiments["x"].batches.enrolment.earlier_remembers == []
 
 
 def test_a_longer_one_does_not_bring_back_a_unit_that_was_only_just_forgotten():
@@ -94,6 +94,42 @@ def test_a_longer_one_does_not_bring_back_a_unit_that_was_only_just_forgotten():
         rig.advance(T0 + hour * HOUR)
     rig.send([exposure("x", "B", "u", rig.now)])
     assert rig.events("x").repeated_exposures == 0
+
+
+def test_a_longer_one_brings_back_nobody_in_an_idle_experiment():
+    rig = Rig()
+    rig.apply("x", remember="3d")
+    rig.send([exposure("x", "A", "u", T0)])
+    rig.advance(T0 + 99 * HOUR)
+    rig.apply("x")
+    rig.send([exposure("x", "A", "u", rig.now)])
+    assert rig.events("x").repeated_exposures == 0
+
+
+def test_a_shorter_one_waits_for_the_longer_windows_that_are_open():
+    rig, later = Rig(), T0 + 4 * HOUR
+    rig.apply("x", window="7d")
+    rig.send([exposure("x", "A", "u", T0)])
+    rig.apply("x", window="1h", remember="3h")
+    rig.send([exposure("x", "B", "u", later), conversion("buy", "u", later)])
+    rig.send([exposure("x", "B", "u", T0 + 170 * HOUR)], T0 + 200 * HOUR)
+    assert rig.batches("x") == {T0: {"A": (1, 1)}, T0 + 170 * HOUR: {"B": (1, 0)}}
+
+
+def test_a_backfill_in_the_midst_of_an_import_keeps_the_earlier_one(monkeypatch):
+    monkeypatch.setattr(runs, "LARGEST_RUN", 60)
+    old, new, week = Rig(), Rig(), T0 + 168 * HOUR
+    old.apply("x", remember="5h", **TERMS)
+    old.send([exposure("x", "A", "u", T0), *(link(f"p{n}", f"q{n}", T0) for n in range(200))])
+    old.send([exposure("x", "A", "latest", T0 + 5 * HOUR)])
+    old.apply("x", **TERMS)
+    old.send([exposure("x", "B", "u", week)])
+    old.advance(week + 8 * HOUR)
+    new.send([conversion("other", "u", T0)])
+    new.import_(old.export("x"))
+    new.backfill("x", "run")
+    new.command("x", Backfilled(0))
+    assert new.events("x").repeated_exposures == 0
 
 
 def test_after_a_reset_only_the_latest_holds():

@@ -11,6 +11,7 @@ from orts_worker.counting.coverage import Coverage
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.schedule import GOAL_NUMBER, NEVER
+from orts_worker.counting.table import Column
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import ArmCounts
 from orts_worker.messages.times import MILLISECOND
@@ -165,13 +166,14 @@ class ExperimentBatches:
         self._join.time_passed(enrolment)
         return closed
 
-    def redefine(self, definition: Definition) -> None:
+    def redefine(self, definition: Definition, event_time: int) -> None:
         """Count by new settings. A new `remember` holds after the latest event, so it changes no count."""
-        join, enrolment = self._join, self.enrolment
-        if definition.remember_us != enrolment.remember and (latest := self.latest_exposure) >= 0:
-            later = join.units.conversions.scan(join.goals[enrolment.goals()[0]], since=latest)
-            enrolment.end_remember(max([latest, *(int(rows["time"].max()) for rows in later)]) + 1)
-        enrolment.define(definition, join.latest_exposure(enrolment))
+        join, enrolment, latest = self._join, self.enrolment, self.latest_exposure
+        earlier, goal = enrolment.remember, join.goals[enrolment.goals()[0]]
+        enrolment.define(definition, latest)
+        if earlier != enrolment.remember and latest >= 0:
+            later = [int(rows["time"].max()) for rows in join.units.conversions.scan(goal, since=latest)]
+            enrolment.keep_earlier_remember(earlier, until=max(latest, event_time, *later) + 1)
         join.terms_changed(enrolment)
 
     def restart(self, arms: Sequence[str]) -> None:
@@ -185,7 +187,7 @@ class ExperimentBatches:
             arms={},
             retired={},
             cells=replace(old.cells, known=[]),
-            remembered=[],
+            earlier_remembers=[],
             amended={},
             late_changes=0,
             coverage=Coverage(),
@@ -258,11 +260,20 @@ class ExperimentBatches:
         since = min(schedule.closed.values())
         if latest > called:
             held = [rows["time"] for rows in self._join.units.exposures.scan(number, since)]
-            times = np.concatenate([[-1], *held])
-            if np.count_nonzero(times > now) <= _STRAYS * self._join.counters[Counter.UNITS][number]:
-                times = times[times <= called]
-            latest = int(times.max())
+            times, ahead = np.concatenate([[-1], *held]), self._first_exposures_after(now)
+            if len(ahead) <= _STRAYS * self._join.counters[Counter.UNITS][number]:
+                latest = int(times[times <= called].max())
+            else:
+                latest = int(ahead.max())
         if latest < since:
             return None
         cut = max(called, latest + 1) if called < schedule.end_of(latest) else latest + 1
         return -(-cut // MILLISECOND) * MILLISECOND
+
+    def _first_exposures_after(self, time: int) -> Column:
+        """The times of the units that came only later. Their repeats may or may not have been kept."""
+        units = self._join.exposed(self.enrolment, time + 1)
+        rows = self._join.scope_of(self.enrolment).own(self._join.units.exposures.lookup(units))
+        firsts = np.full(len(units), NEVER)
+        np.minimum.at(firsts, rows["place"], rows["time"])
+        return firsts.compress(firsts > time)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from msgspec import Struct, field
@@ -47,7 +48,7 @@ class Enrolment(Struct, dict=True):
     schedule: Schedule = field(default_factory=Schedule)
     remember: int = 0
     # Earlier values of that, each with the time until which it holds, oldest first.
-    remembered: list[tuple[int, int]] = []
+    earlier_remembers: list[tuple[int, int]] = []
     # Exposures enrol from the first time up to the second.
     period: tuple[int, int] = (0, NEVER)
     # Arms are numbered in the order in which they were declared, and no number is used twice.
@@ -82,10 +83,14 @@ class Enrolment(Struct, dict=True):
         self.schedule.grace, self.schedule.lateness = definition.grace_us, definition.lateness_us
         self.schedule.change(definition.batch_us, windows, after=latest_exposure)
 
-    def end_remember(self, until: int) -> None:
-        """Keep `remember` for the times before `until`. Another would need repeats that have been dropped."""
-        if not self.remembered or until > self.remembered[-1][1]:
-            self.remembered.append((self.remember, until))
+    def keep_earlier_remember(self, remember: int, until: int) -> None:
+        """Let it hold for the times before `until`. Another would need repeats that have been dropped."""
+        # Nor may a unit count again within a window of the earlier settings.
+        for era, following in pairwise(self.schedule.eras):
+            if era.batch + (window := max(era.windows.values())) > self.remember:
+                until = max(until, following.start + window)
+        if not self.earlier_remembers or until > self.earlier_remembers[-1][1]:
+            self.earlier_remembers.append((remember, until))
 
     def goals(self) -> list[str]:
         """The labels of all the conversions that it needs."""

@@ -67,7 +67,7 @@ class Identity:
     def __init__(self, stored: Stored, base: "Identity | None" = None) -> None:
         self._runs = Runs(within("links", stored))
         self._base = base
-        # A layer goes by its base's.
+        # The day before which links have expired. A layer goes by its base's, and leaves this at 0.
         self._own_floor = int(stored.get("floor", 0))
         self.own_distrusted: Column = np.frombuffer(stored.get("distrusted", b""), "<u8").copy()
 
@@ -77,8 +77,8 @@ class Identity:
         return distinct(np.concatenate([self._base.distrusted, own])) if self._base else own
 
     @property
-    def has_its_own(self) -> bool:
-        return bool(self._runs) or len(self.own_distrusted) > 0
+    def is_layer(self) -> bool:
+        return self._base is not None
 
     @property
     def _floor(self) -> int:
@@ -198,7 +198,8 @@ class Identity:
 
     def expire(self, floor: int) -> int:
         """Take a step towards dropping the links that nobody enrolled since `floor` has used."""
-        self._own_floor = max(self._own_floor, floor // DAY - _RENEWAL_DAYS)
+        if not self._base:
+            self._own_floor = max(self._own_floor, floor // DAY - _RENEWAL_DAYS)
         return self._runs.expire(np.array([self._floor]), _OVERDUE_DAYS)
 
     def compact(self) -> int:

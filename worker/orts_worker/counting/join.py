@@ -142,7 +142,7 @@ class Join:
         enrolment.coverage.expire(schedule.horizon)
         outlived = self._outlive_remember(enrolment)
         # Old eras still say at which times remembered units are forgotten.
-        longest = max([enrolment.remember, *(remember for remember, _ in enrolment.remembered)])
+        longest = max([enrolment.remember, *(remember for remember, _ in enrolment.earlier_remembers)])
         if schedule.forget_before(schedule.horizon - 2 * longest) or outlived:
             self._terms = None
         elif self._terms:
@@ -201,14 +201,15 @@ class Join:
         """
         give_way()
         own, *others = self.units.scopes(self.terms)
-        reach = self._reach(own, _of(own, exposures) if others else exposures, conversions, links)
+        # Every experiment's exposures bear on which of the shard's own ids to trust.
+        reach = self._reach(own._replace(members=self.terms.live), exposures, conversions, links)
         if "copy" not in conversions:
             conversions = unseen(reach.new.conversions, reach.held.conversions)
             reach = reach._replace(new=reach.new._replace(conversions=conversions))
         # The others go first, since they must not yet find these links among the shard's own.
         for scope in others:
-            self._count(self._reach(scope, _of(scope, exposures), reach.new.conversions, links), NO_ROWS)
-        self._count(reach, reach.news)
+            self._count(self._reach(scope, scope.own(exposures), reach.new.conversions, links), NO_ROWS)
+        self._count(reach.within(own) if others else reach, reach.news)
         if conversions := reach.new.conversions:
             self.units.conversions.add(self._timely(conversions).without("place"))
 
@@ -307,7 +308,7 @@ class Join:
     def _distrust(self, ids: Column, scope: Scope) -> None:
         """Stop following the links of these sorted ids, and part the people that they had joined."""
         units, devices = self.units, self.units.devices_of(ids)
-        scopes = units.scopes(self.terms) if scope.identity is units.identity else [scope]
+        scopes = [scope] if scope.identity.is_layer else units.scopes(self.terms)
         affected = [(each.identity.affected_by_distrust(ids, devices), each) for each in scopes]
         before = [self.contributions(own, -1, each) for own, each in affected]
         units.distrust(ids, scope)
@@ -315,15 +316,16 @@ class Join:
 
     def _outlive_remember(self, enrolment: Enrolment) -> bool:
         """Drop the oldest earlier `remember` if no exposure is left from its time, and say whether it was."""
-        if not enrolment.remembered or enrolment.schedule.horizon < enrolment.remembered[0][1]:
+        if not enrolment.earlier_remembers or enrolment.schedule.horizon < enrolment.earlier_remembers[0][1]:
             return False
-        (remember, until), number = enrolment.remembered[0], enrolment.number
-        if self.units.exposures.earliest(np.full(len(self.counters), NEVER))[number] < until:
+        (remember, until), number = enrolment.earlier_remembers[0], enrolment.number
+        earliest = self.units.exposures.earliest(np.full(len(self.counters), NEVER))[number]
+        if earliest < until or enrolment.importing_from < NEVER:
             return False
         # A longer one must not bring back those whom this one has forgotten.
         forgotten = self.counters[Counter.FORGOTTEN_UNTIL]
         forgotten[number] = max(forgotten[number], until - remember + SECOND)
-        del enrolment.remembered[0]
+        del enrolment.earlier_remembers[0]
         return True
 
     def _drop_unused_origins(self) -> None:
@@ -362,7 +364,3 @@ class Join:
             return conversions
         floors = self.terms.goal_floors(self._state.goals_declared)
         return conversions.where(conversions["time"] >= floors.take(conversions["owner"]))
-
-
-def _of(scope: Scope, exposures: Table) -> Table:
-    return exposures.where(scope.members.take(exposures["owner"]))

@@ -40,11 +40,20 @@ class Reach(NamedTuple):
         return cls(scope, new, news, places[2], graph, units.gather(graph.ids, scope, forgotten))
 
     def suspects(self) -> Column:
-        """The ids that would join more than a person can have."""
-        exposed = (
-            Table.concatenate([self.held.exposures, self.new.exposures]) if self.graph.links else NO_ROWS
+        """The ids that would join more than a person can have. Only a layer goes by `foreign` exposures."""
+        identity = self.scope.identity
+        exposed = Table.concatenate([self.held.exposures, self.new.exposures] if self.graph.links else [])
+        if "foreign" in exposed and not identity.is_layer:
+            exposed = exposed.where(exposed["foreign"] == 0)
+        return identity.implausible(self.graph, exposed)
+
+    def within(self, scope: Scope) -> "Reach":
+        """The same for fewer experiments."""
+        new, held = (
+            People(scope.own(rows.exposures), scope.own(rows.remembered), rows.conversions)
+            for rows in (self.new, self.held)
         )
-        return self.scope.identity.implausible(self.graph, exposed)
+        return self._replace(scope=scope, new=new, held=held)
 
     def before_and_after(self, copies: Table, terms: CountingRules) -> tuple[Contribution, Contribution]:
         """What the people contribute without the new rows and with them. `copies` are held ones of those."""

@@ -37,7 +37,7 @@ class CountingRules:
         self.live = np.zeros(size, np.bool_)
         self.generation = np.zeros(size, np.int64)
         # Each `remember` in turn, and the time until which it holds. Most experiments have only one.
-        depth = 1 + max((len(each.remembered) for each in enrolments.values()), default=0)
+        depth = 1 + max((len(each.earlier_remembers) for each in enrolments.values()), default=0)
         self._remember, self._until = np.zeros((depth, size), np.int64), np.full((depth, size), NEVER)
         self.shares_from, self.importing_from = np.full(size, NEVER), np.full(size, NEVER)
         # Up to where the goal's batches are final, every metric's are final, and some metric's have closed.
@@ -73,7 +73,7 @@ class CountingRules:
                 if enrolment.origin:
                     self.origins[enrolment.origin][number] = True
                 self._remember[:, number] = enrolment.remember
-                for turn, earlier in enumerate(enrolment.remembered):
+                for turn, earlier in enumerate(enrolment.earlier_remembers):
                     self._remember[turn, number], self._until[turn, number] = earlier
                 self.generation[number] = enrolment.generation
                 self.shares_from[number] = enrolment.shares_from

@@ -129,6 +129,8 @@ def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
             case "conversions":
                 _add_conversions(join, key, enrolment.goals()[int(place[0])], rows)
             case "exposures" | "postponed":
+                if kind == "exposures" and enrolment.coverage.foreign:
+                    rows = rows.replace(foreign=np.ones(len(rows), np.bool_))
                 join.absorb(owned_by(enrolment.number, rows), NO_ROWS, NO_ROWS)
             case _:
                 changes = net([join.tallies.export(enrolment.number), for_owner(rows, enrolment.number, -1)])

@@ -23,6 +23,10 @@ class Scope(NamedTuple):
     identity: Identity
     members: Mask
 
+    def own(self, rows: Table) -> Table:
+        """Those of its experiments, of rows whose `owner` is an experiment."""
+        return rows.where(self.members.take(rows["owner"]))
+
 
 class Units:
     """Exposures, remembered units, conversions and links, each in one store for all the experiments.
@@ -32,7 +36,7 @@ class Units:
     """
 
     def __init__(self, stored: Stored) -> None:
-        # With a `time`, an `owner`, an `arm` and a `cell`.
+        # With a `time`, an `owner`, an `arm` and a `cell`. A `foreign` one came from other topics.
         self.exposures = Runs(within("exposures", stored))
         self.remembered = Runs(within("remembered", stored))
         # With a `time`, an `owner`, a `value`, an `id`, a `generation`, and the `target` that it names.
@@ -65,12 +69,11 @@ class Units:
         return self.imported[origin] if origin else self.identity
 
     def scopes(self, terms: CountingRules) -> list[Scope]:
-        """The shard's own, and then one for each origin that has brought something that it lacked."""
+        """The shard's own, and then one for each origin."""
         own, others = terms.live, []
         for origin, members in sorted(terms.origins.items()):
-            if (identity := self.identity_of(origin)).has_its_own:
-                others.append(Scope(identity, members))
-                own = own & ~members
+            others.append(Scope(self.identity_of(origin), members))
+            own = own & ~members
         return [Scope(self.identity, own), *others]
 
     def gather(self, ids: Column, scope: Scope, forgotten: Column, *, conversions: bool = True) -> People:
@@ -78,14 +81,14 @@ class Units:
         exposures, remembered = self.exposures.lookup(ids), self.remembered.lookup(ids)
         known = remembered["time"] >= forgotten.take(remembered["owner"]) // SECOND
         return People(
-            exposures.where(scope.members.take(exposures["owner"])),
+            scope.own(exposures),
             remembered.where(scope.members.take(remembered["owner"]) & known),
             self.conversions_of(ids, scope.identity) if conversions else NO_ROWS,
         )
 
     def conversions_of(self, ids: Column, identity: Identity) -> Table:
         """Those of these sorted ids. All scopes share them, so they are filed by the shard's own trust."""
-        if identity is self.identity or not len(accounts := identity.own_distrusted):
+        if not identity.is_layer or not len(accounts := identity.own_distrusted):
             return self.conversions.lookup(ids)
         rows = identity.keyed(self.conversions.lookup(distinct(np.concatenate([ids, accounts]))))
         rows = rows.where(is_among(rows["unit"], ids))
@@ -100,7 +103,7 @@ class Units:
         """Give these accounts' rows back to their devices. The shard's own distrust holds in every scope."""
         identity = scope.identity
         identity.own_distrusted = distinct(np.concatenate([identity.own_distrusted, ids]))
-        everywhere = identity is self.identity
+        everywhere = not identity.is_layer
 
         def signed_in(rows: Table) -> Mask:
             chosen: Mask = rows["device"] != 0
@@ -131,7 +134,7 @@ class Units:
 
     def _remember(self, final: Table, terms: CountingRules, forgotten: Column) -> None:
         for scope in self.scopes(terms):
-            if not (own := final.where(scope.members.take(final["owner"]))):
+            if not (own := scope.own(final)):
                 continue
             graph = scope.identity.graph(distinct(own["unit"]))
             people = as_people(self.gather(graph.ids, scope, forgotten, conversions=False), graph.after)

@@ -127,12 +127,12 @@ class Experiment:
             awaits_backfill=self.state.awaits_backfill,
         )
 
-    def redefine(self, declaration: Declaration, now: int) -> None:
+    def redefine(self, declaration: Declaration, event_time: int, now: int) -> None:
         self.state.declaration, self.undecided = declaration, True
         purged = self.decider.redefine(self.definition, now, declaration.by, declaration.reason)
         if self.batches:
             self.batches.purge(purged)
-            self.batches.redefine(self.definition)
+            self.batches.redefine(self.definition, event_time)
 
     def counts_changed(self, now: int) -> None:
         """Hear that new events have changed the counts."""

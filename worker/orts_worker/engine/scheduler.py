@@ -108,7 +108,7 @@ class Scheduler:
 
     def redefine(self, key: str, declaration: Declaration) -> None:
         known = list(self.join.enrolments[key].arms.values()) if key in self.join.enrolments else []
-        self.visit(key).redefine(declaration, self.head.now)
+        self.visit(key).redefine(declaration, self.head.watermark.time or 0, self.head.now)
         self.note_undeclared(key, known)
 
     def note_undeclared(self, key: str, known: Collection[str] = ()) -> None:
