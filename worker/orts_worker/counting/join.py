@@ -31,7 +31,6 @@ from orts_worker.counting.tallies import Tallies, as_changes, metrics_in, net
 from orts_worker.counting.terms import CountingRules
 from orts_worker.counting.units import Scope, Units, as_people
 from orts_worker.messages.events import Events
-from orts_worker.messages.times import SECOND
 from orts_worker.turns import give_way
 
 
@@ -140,7 +139,7 @@ class Join:
         self.tallies.forget(enrolment.number, before=schedule.horizon)
         enrolment.forget_retired()
         enrolment.coverage.expire(schedule.horizon)
-        outlived = self._outlive_remember(enrolment)
+        outlived = self.units.outlive_remember(enrolment, self.counters[Counter.FORGOTTEN_UNTIL])
         # Old eras still say at which times remembered units are forgotten.
         longest = max([enrolment.remember, *(remember for remember, _ in enrolment.earlier_remembers)])
         if schedule.forget_before(schedule.horizon - 2 * longest) or outlived:
@@ -313,20 +312,6 @@ class Join:
         before = [self.contributions(own, -1, each) for own, each in affected]
         units.distrust(ids, scope)
         self.change(net(before + [self.contributions(own, 1, each) for own, each in affected]))
-
-    def _outlive_remember(self, enrolment: Enrolment) -> bool:
-        """Drop the oldest earlier `remember` if no exposure is left from its time, and say whether it was."""
-        if not enrolment.earlier_remembers or enrolment.schedule.horizon < enrolment.earlier_remembers[0][1]:
-            return False
-        (remember, until), number = enrolment.earlier_remembers[0], enrolment.number
-        earliest = self.units.exposures.earliest(np.full(len(self.counters), NEVER))[number]
-        if earliest < until or enrolment.importing_from < NEVER:
-            return False
-        # A longer one must not bring back those whom this one has forgotten.
-        forgotten = self.counters[Counter.FORGOTTEN_UNTIL]
-        forgotten[number] = max(forgotten[number], until - remember + SECOND)
-        del enrolment.earlier_remembers[0]
-        return True
 
     def _drop_unused_origins(self) -> None:
         for origin in list(self.units.imported):

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from orts_worker.counting.attribution import People, first_exposures
+from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.identity import Identity
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.counting.runs import Runs
+from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.table import NO_ROWS, Column, Index, Mask, Table, distinct, fingerprint, is_among
 from orts_worker.counting.terms import CountingRules
 from orts_worker.messages.times import DAY, SECOND
@@ -131,6 +133,19 @@ class Units:
             or self.remembered.expire(forgotten // SECOND, _REMEMBERED_OVERDUE_SECONDS)
             or next(filter(None, (identity.expire(floor) for identity in self.identities)), 0)
         )
+
+    def outlive_remember(self, enrolment: Enrolment, forgotten: Column) -> bool:
+        """Drop the oldest earlier `remember` if no exposure is left from its time, and say whether it was."""
+        if not enrolment.earlier_remembers or enrolment.importing_from < NEVER:
+            return False
+        (remember, until), number = enrolment.earlier_remembers[0], enrolment.number
+        horizon = enrolment.schedule.horizon
+        if horizon < until or self.exposures.earliest(np.full(len(forgotten), horizon))[number] < until:
+            return False
+        # A longer one must not bring back those whom this one has forgotten.
+        forgotten[number] = max(forgotten[number], until - remember + SECOND)
+        del enrolment.earlier_remembers[0]
+        return True
 
     def _remember(self, final: Table, terms: CountingRules, forgotten: Column) -> None:
         for scope in self.scopes(terms):
