@@ -9,7 +9,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from orts_worker.counting import identity, runs
+from orts_worker.counting import identity, runs, suspects
 from orts_worker.deciding import actions, decider, journal
 from orts_worker.engine.log.records import Backfilled
 from orts_worker.messages.errors import InvalidInput
@@ -46,7 +46,7 @@ def low_limits():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runs, "_SMALL_RUN", 1)
         patch.setattr(runs, "LARGEST_RUN", 64)
-        patch.setattr(identity, "MOST_IDS", 12)
+        patch.setattr(suspects, "MOST_IDS", 12)
         patch.setattr(identity, "MOST_EXPOSED_IDS", 6)
         patch.setattr(decider, "MAX_ARM_SLOTS", 6)
         for name in ("_STEPS_PER_PAGE", "_SNAPSHOT_GAP", "_LEAST_PAGES", "_MOST_PAGES"):

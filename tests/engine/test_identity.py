@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from orts_worker.counting import identity
+from orts_worker.counting import suspects
 from orts_worker.counting.cells import MOST_VALUES
 from orts_worker.messages.events import hash_ids
 from tests.engine.rig import Rig
@@ -100,7 +100,7 @@ def test_an_id_that_many_visitors_share_is_distrusted_and_those_it_had_merged_ar
 
 
 def test_a_person_cannot_grow_without_bound(rig, monkeypatch):
-    monkeypatch.setattr(identity, "MOST_IDS", 200)
+    monkeypatch.setattr(suspects, "MOST_IDS", 200)
     rig.send([link(f"chain-{n}", f"chain-{n + 1}", T0) for n in range(150)])
     rig.send([link(f"star-{n}", "hub", T0) for n in range(201)])
     rig.send([exposure("x", "A", unit, T0) for unit in ("chain-0", "chain-150", "star-0", "star-1")])

@@ -36,12 +36,8 @@ _REVERSED = np.array([_ALIAS, _DEVICE, _ACCOUNT], np.uint8)
 _RENEWAL_DAYS = 7
 _OVERDUE_DAYS = 12
 
-# No person has more ids than this, or more that each join several others.
-MOST_IDS = 10_000
-_MOST_JUNCTIONS = 100
-# Nor has one more exposed ids than this in an experiment, if more than a few of them were in other arms.
+# A person with more ids than this is looked at closely: see `suspects.py`.
 MOST_EXPOSED_IDS = 50
-_MOST_IN_OTHER_ARMS = 10
 
 
 class Graph(NamedTuple):
@@ -113,9 +109,9 @@ class Identity:
 
     def news(self, links: Table) -> Table:
         """Of links from `as_links`, those that say something new, in both directions."""
-        links = _once(self._trusted(links))
+        links = each_link_once(self._trusted(links))
         if links and (known := self._lookup(distinct(links["unit"]))):
-            known = _once(known)
+            known = each_link_once(known)
             new, old = matching(_key(links), _key(known))
             since, day = links["since"].copy(), links["time"].copy()
             stale = np.zeros(len(links), np.bool_)
@@ -166,27 +162,6 @@ class Identity:
         aged = (links["time"] + _RENEWAL_DAYS < needed.take(links["place"])).any()
         renewed = _renewed(graph, needed, last_used) if aged else NO_ROWS
         self._runs.add(Table.concatenate([news, renewed]).by_unit())
-
-    def implausible(self, graph: Graph, exposures: Table) -> Column:
-        """The most linked ids of each person that cannot be one. `exposures` have their unit's `place`."""
-        links, person = graph.links, graph.after
-        if len(links) <= MOST_EXPOSED_IDS:
-            return graph.ids[:0]
-        size, degree = np.bincount(person), np.bincount(links["place"], minlength=len(person))
-        if max(size.max(), degree.max()) <= MOST_EXPOSED_IDS:
-            return graph.ids[:0]
-        neighbours = _once(links.without("kind"))
-        degree = np.bincount(neighbours["place"], minlength=len(person))
-        most = np.zeros(len(size), np.int64)
-        np.maximum.at(most, person, degree)
-        junctions = np.bincount(person[degree > 1], minlength=len(size))
-        suspect = (np.maximum(size, most) > MOST_IDS) | (junctions > _MOST_JUNCTIONS)
-        if exposures:
-            crowded = np.maximum(size, most) > MOST_EXPOSED_IDS
-            rows = exposures.replace(person=person.take(exposures["place"]))
-            suspect[_in_many_arms(rows.where(crowded.take(rows["person"])))] = True
-        ids: Column = graph.ids[suspect.take(person) & (degree > 1) & (2 * degree >= most.take(person))]
-        return ids
 
     def affected_by_distrust(self, ids: Column, devices: Column) -> Column:
         """The whole of each person whom it may change to distrust these sorted ids, which have `devices`."""
@@ -246,7 +221,7 @@ def _both_ways(links: Table) -> Table:
     return Table.concatenate([links, back])
 
 
-def _once(links: Table) -> Table:
+def each_link_once(links: Table) -> Table:
     """One row for each link, with its earliest `since` and its latest day, in the order of their keys."""
     if not links:
         return links
@@ -289,7 +264,7 @@ def _components(size: int, left: Index, right: Index) -> Index:
 
 def _renewed(graph: Graph, needed: Column, last_used: Column) -> Table:
     """The links that are older than their person's use. A busy account lets go of ids that it never used."""
-    links = _once(graph.links)
+    links = each_link_once(graph.links)
     degree = np.bincount(links["place"], minlength=len(graph.ids))
     joining = is_among(_key(links), np.sort(_key(graph.links)[graph.links["joins"]]))
     day = needed.take(links["place"])
@@ -299,21 +274,3 @@ def _renewed(graph: Graph, needed: Column, last_used: Column) -> Table:
     idle = [unused[leaf] & (degree[hub] > MOST_EXPOSED_IDS) for leaf, hub in (ends, ends[::-1])]
     columns = {name: links[name] for name in ("unit", "other", "kind", "since")}
     return _both_ways(Table(**columns, time=links["day"].astype(np.uint16)).where(~(idle[0] | idle[1])))
-
-
-def _in_many_arms(exposures: Table) -> Column:
-    """The people with too many exposed ids in one experiment, unless nearly all of those saw one arm."""
-    if not exposures:
-        return np.empty(0, np.intp)
-    visitor = np.where(exposures["device"], exposures["device"], exposures["unit"])
-    group = fingerprint(exposures["person"], exposures["owner"])
-    order = np.lexsort((exposures["time"], visitor, group))
-    first = order[first_of_each(group[order], visitor[order])]
-    first = first[np.lexsort((exposures["arm"][first], group[first]))]
-    (arms,) = first_of_each(group[first], exposures["arm"][first]).nonzero()
-    (groups,) = first_of_each(group[first[arms]]).nonzero()
-    ids = np.diff(arms, append=len(first))
-    total, commonest = np.add.reduceat(ids, groups), np.maximum.reduceat(ids, groups)
-    many = (total > MOST_EXPOSED_IDS) & (total - commonest > _MOST_IN_OTHER_ARMS)
-    people: Column = exposures["person"][first[arms[groups[many]]]]
-    return people

@@ -8,6 +8,7 @@ import numpy as np
 from orts_worker.counting.attribution import Contribution, People, attribute
 from orts_worker.counting.identity import Graph
 from orts_worker.counting.schedule import NEVER
+from orts_worker.counting.suspects import implausible
 from orts_worker.counting.table import NO_ROWS, Column, Index, Table, places_in_union
 from orts_worker.counting.terms import CountingRules
 from orts_worker.counting.units import Scope, Units, as_people
@@ -41,11 +42,10 @@ class Reach(NamedTuple):
 
     def suspects(self) -> Column:
         """The ids that would join more than a person can have. Only a layer goes by `foreign` exposures."""
-        identity = self.scope.identity
         exposed = Table.concatenate([self.held.exposures, self.new.exposures] if self.graph.links else [])
-        if "foreign" in exposed and not identity.is_layer:
+        if "foreign" in exposed and not self.scope.identity.is_layer:
             exposed = exposed.where(exposed["foreign"] == 0)
-        return identity.implausible(self.graph, exposed)
+        return implausible(self.graph, exposed)
 
     def within(self, scope: Scope) -> "Reach":
         """The same for fewer experiments."""
