@@ -24,9 +24,8 @@ from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.identity import as_links
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.counting.reach import Reach
-from orts_worker.counting.sameness import distinct_conversions
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among, narrowest
+from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among
 from orts_worker.counting.tallies import Tallies, as_changes, metrics_in, net
 from orts_worker.counting.terms import CountingRules
 from orts_worker.counting.units import Scope, Units, as_people
@@ -64,13 +63,18 @@ class Join:
         self._postponed = {name: Table.load(data) for name, data in within("postponed", stored).items()}
         self._keys = {enrolment.number: key for key, enrolment in enrolments.items()}
         self._terms: CountingRules | None = None
-        self._noticed: set[int] = set()
+        # The numbers of the experiments that `take_noticed` has yet to name.
+        self.noticed: set[int] = set()
         # The imported experiments to which ingest may yet bring records that their export had.
         self.catching_up = {key for key, each in enrolments.items() if each.coverage.inherited is not None}
 
     @property
     def goals(self) -> dict[str, int]:
         return self._state.goals
+
+    @property
+    def generation(self) -> int:
+        return self._state.generation
 
     @property
     def terms(self) -> CountingRules:
@@ -155,30 +159,7 @@ class Join:
         exposures = exposure_rows(events, self.enrolments, self.terms, self.counters)
         conversions = conversion_rows(events, self.goals, self._state.generation if shared else 0)
         self.absorb(exposures, conversions if shared else self._timely(conversions), as_links(events.links))
-        self._noticed.update((before != self.counters.table).any(axis=1).nonzero()[0].tolist())
-
-    def adopt(self, enrolment: Enrolment, conversions: Table) -> None:
-        """Put conversions of an experiment's goal in its totals alone, as copies, unless they are there.
-
-        A copy keeps the conversion's id, so the two give an arm one reward.
-        """
-        identity = self.units.identity_of(enrolment.origin)
-        rows, target = identity.keyed(conversions), self.terms.target[enrolment.number]
-        held = self.units.conversions_of(distinct(rows["unit"]), identity)
-        held = self.meant_for(enrolment, held.where(enrolment.counts(held)))
-        if rows := unseen(rows.without("target"), held.without("target")):
-            added = distinct_conversions(Table.concatenate([held, rows])) - distinct_conversions(held)
-            self.counters[Counter.CONVERSIONS][enrolment.number] += added
-            self._noticed.add(enrolment.number)
-            marks = {"target": target, "generation": narrowest([self._state.generation]), "copy": True}
-            copies = rows.replace(**{name: np.repeat(mark, len(rows)) for name, mark in marks.items()})
-            self.absorb(NO_ROWS, copies, NO_ROWS)
-
-    def meant_for(self, enrolment: Enrolment, conversions: Table) -> Table:
-        """Those that name this experiment or none, and can still change its batches."""
-        target = conversions["target"]
-        meant = (target == 0) | (target == self.terms.target[enrolment.number])
-        return conversions.where(meant & (conversions["time"] >= enrolment.schedule.horizon))
+        self.noticed.update((before != self.counters.table).any(axis=1).nonzero()[0].tolist())
 
     def postpone(self, enrolment: Enrolment, exposures: Table) -> None:
         """Hold exposures for an import's next step, since they must be counted after its own rows."""
@@ -190,7 +171,7 @@ class Join:
 
     def take_noticed(self) -> list[str]:
         """The experiments whose counts or counters have changed since the last call."""
-        noticed, self._noticed = self._noticed, set()
+        noticed, self.noticed = self.noticed, set()
         return sorted(self._keys[number] for number in noticed if number in self._keys)
 
     def absorb(self, exposures: Table, conversions: Table, links: Table) -> None:
@@ -260,7 +241,7 @@ class Join:
         terms = self.terms
         changes = changes.where(changes["time"] >= terms.horizon.take(changes["owner"]))
         self.tallies.add(changes)
-        self._noticed.update(distinct(changes["owner"]).tolist())
+        self.noticed.update(distinct(changes["owner"]).tolist())
         closed = changes.where(changes["time"] < terms.latest_closed.take(changes["owner"]))
         for number, metric, batch in metrics_in(closed):
             self.enrolments[self._keys[number]].note_change(metric, batch)

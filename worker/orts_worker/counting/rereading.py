@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from orts_worker.counting.arrivals import conversion_rows, exposure_rows
+from orts_worker.counting.arrivals import conversion_rows, exposure_rows, unseen
 from orts_worker.counting.counters import KNOWN, RECEIVED, Counter
+from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
+from orts_worker.counting.sameness import distinct_conversions
 from orts_worker.counting.schedule import GOAL_NUMBER, NEVER
-from orts_worker.counting.table import NO_ROWS, Column, Mask, Table
+from orts_worker.counting.table import NO_ROWS, Column, Mask, Table, distinct, narrowest
 from orts_worker.messages.events import Events
 
 
@@ -37,7 +39,9 @@ def add_backfill(join: Join, key: str, topic: str, events: Events) -> None:
 
     # A conversion that is still held is known by its row, so only older ones need their offsets.
     held = conversions["time"] >= enrolment.schedule.horizon
-    _adopt(join, key, events, held | coverage.is_missed(coverage.missed_conversions, topic, conversions))
+    _adopt_chosen(
+        join, key, events, held | coverage.is_missed(coverage.missed_conversions, topic, conversions)
+    )
 
 
 def add_catching_up(join: Join, topic: str, events: Events) -> None:
@@ -67,7 +71,32 @@ def add_catching_up(join: Join, topic: str, events: Events) -> None:
         if enrolment.shares_from == NEVER:
             coverage = enrolment.coverage
             knowable = conversions["time"] >= min(enrolment.schedule.horizon, coverage.until(topic) + 1)
-            _adopt(join, key, events, knowable & ~coverage.is_inherited(topic, conversions))
+            _adopt_chosen(join, key, events, knowable & ~coverage.is_inherited(topic, conversions))
+
+
+def adopt(join: Join, enrolment: Enrolment, conversions: Table) -> None:
+    """Put conversions of an experiment's goal in its totals alone, as copies, unless they are there.
+
+    A copy keeps the conversion's id, so the two give an arm one reward.
+    """
+    identity = join.units.identity_of(enrolment.origin)
+    rows, target = identity.keyed(conversions), join.terms.target[enrolment.number]
+    held = join.units.conversions_of(distinct(rows["unit"]), identity)
+    held = meant_for(join, enrolment, held.where(enrolment.counts(held)))
+    if rows := unseen(rows.without("target"), held.without("target")):
+        added = distinct_conversions(Table.concatenate([held, rows])) - distinct_conversions(held)
+        join.counters[Counter.CONVERSIONS][enrolment.number] += added
+        join.noticed.add(enrolment.number)
+        marks = {"target": target, "generation": narrowest([join.generation]), "copy": True}
+        copies = rows.replace(**{name: np.repeat(mark, len(rows)) for name, mark in marks.items()})
+        join.absorb(NO_ROWS, copies, NO_ROWS)
+
+
+def meant_for(join: Join, enrolment: Enrolment, conversions: Table) -> Table:
+    """Those that name this experiment or none, and can still change its batches."""
+    target = conversions["target"]
+    meant = (target == 0) | (target == join.terms.target[enrolment.number])
+    return conversions.where(meant & (conversions["time"] >= enrolment.schedule.horizon))
 
 
 def _reread(join: Join, events: Events, chosen: Mask) -> tuple[Table, Column]:
@@ -79,11 +108,11 @@ def _reread(join: Join, events: Events, chosen: Mask) -> tuple[Table, Column]:
     return rows.replace(reread=np.ones(len(rows), np.bool_)), received
 
 
-def _adopt(join: Join, key: str, events: Events, chosen: Mask) -> None:
+def _adopt_chosen(join: Join, key: str, events: Events, chosen: Mask) -> None:
     enrolment, rows = join.enrolments[key], events.conversions
     chosen = chosen & _of_goal(join, key, events) & (rows["time"] > enrolment.coverage.uncounted_until)
-    join.adopt(
-        enrolment, conversion_rows(replace(events, conversions=rows[chosen]), join.goals, generation=0)
+    adopt(
+        join, enrolment, conversion_rows(replace(events, conversions=rows[chosen]), join.goals, generation=0)
     )
 
 

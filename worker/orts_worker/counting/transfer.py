@@ -13,6 +13,7 @@ from orts_worker.counting.counters import Counter
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, under
+from orts_worker.counting.rereading import adopt, meant_for
 from orts_worker.counting.sameness import conversion_keys, with_local_ids
 from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, narrowest
@@ -166,10 +167,10 @@ def _conversions(join: Join, enrolment: Enrolment, goal: str) -> Iterator[Table]
     """Those of a goal that can still change the experiment's batches."""
     units, identity = join.units, join.units.identity_of(enrolment.origin)
     for rows in units.conversions.scan(join.goals[goal], since=enrolment.schedule.horizon):
-        rows = identity.keyed(join.meant_for(enrolment, rows))
+        rows = identity.keyed(meant_for(join, enrolment, rows))
         if "foreign" in rows:
             held = units.conversions_of(distinct(rows["unit"]), identity)
-            rows = with_local_ids(rows, join.meant_for(enrolment, held))
+            rows = with_local_ids(rows, meant_for(join, enrolment, held))
         yield rows
 
 
@@ -208,7 +209,7 @@ def _add_conversions(join: Join, key: str, goal: str, rows: Table) -> None:
     enrolment = join.enrolments[key]
     foreign = (rows["foreign"] != 0) | enrolment.coverage.foreign
     rows = rows.with_sparse(foreign=narrowest(foreign * enrolment.importing_from))
-    join.adopt(enrolment, rows.where(counted))
+    adopt(join, enrolment, rows.where(counted))
     rows = rows.where(~counted)
     rows = unseen(
         rows, join.units.conversions_of(distinct(rows["unit"]), join.units.identity_of(enrolment.origin))
