@@ -103,7 +103,7 @@ def copies_of(conversions: Table, held: Table) -> Table:
 def count_conversions(
     conversions: Table, copies: Table, terms: CountingRules, counters: Counters, among: Mask
 ) -> None:
-    """Add new conversions to the total of each experiment whose goal they are, unless it has `copies`."""
+    """Add new conversions to the total of each experiment `among` these with that goal and no `copies`."""
     totals = _by_experiment(conversions.where(conversions["generation"] > 0), terms)
     if copies:
         totals -= _by_experiment(unseen(copies.without("foreign"), NO_ROWS), terms)

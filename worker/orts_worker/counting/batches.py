@@ -259,9 +259,10 @@ class ExperimentBatches:
         number, schedule, latest = self.enrolment.number, self.enrolment.schedule, self.latest_exposure
         since = min(schedule.closed.values())
         if latest > called:
-            held = [rows["time"] for rows in self._join.units.exposures.scan(number, since)]
-            times, ahead = np.concatenate([[-1], *held]), self._first_exposures_after(now)
+            ahead = self._first_exposures_after(now)
             if len(ahead) <= _STRAYS * self._join.counters[Counter.UNITS][number]:
+                held = [rows["time"] for rows in self._join.units.exposures.scan(number, since)]
+                times = np.concatenate([[-1], *held])
                 latest = int(times[times <= called].max())
             else:
                 latest = int(ahead.max())

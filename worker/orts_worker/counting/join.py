@@ -182,7 +182,7 @@ class Join:
         give_way()
         own, *others = self.units.scopes(self.terms)
         # Every experiment's exposures bear on which of the shard's own ids to trust.
-        reach = self._reach(own._replace(members=self.terms.live), exposures, conversions, links)
+        reach = self._reach(self.units.scope_of_origin("", self.terms), exposures, conversions, links)
         if "copy" not in conversions:
             conversions = unseen(reach.new.conversions, reach.held.conversions)
             reach = reach._replace(new=reach.new._replace(conversions=conversions))
@@ -193,17 +193,21 @@ class Join:
         if conversions := reach.new.conversions:
             self.units.conversions.add(self._timely(conversions).without("place"))
 
-    def absorb_imported(self, origin: str, distrusted: Column, links: Table) -> None:
-        """Take an export's links and sorted distrusted ids, for the experiments of its origin, if any."""
-        identity = self.units.identity_of(origin)
-        scope = Scope(identity, self.terms.origins.get(origin, self.terms.live))
-        if len(distrusted := distrusted[~is_among(distrusted, identity.distrusted)]):
-            self._distrust(distrusted, scope)
-        if not origin:
-            self.absorb(NO_ROWS, NO_ROWS, identity.revived(links))
-        else:
-            reach = self._reach(scope, NO_ROWS, NO_ROWS, identity.revived(links))
+    def distrust_imported(self, origin: str, ids: Column) -> None:
+        """Distrust an export's sorted ids for the experiments of its origin, or with none for all."""
+        scope = self.units.scope_of_origin(origin, self.terms)
+        if len(ids := ids[~is_among(ids, scope.identity.distrusted)]):
+            self._distrust(ids, scope)
+
+    def link_imported(self, origin: str, links: Table) -> None:
+        """Take an export's links for the experiments of its origin, or with none for all."""
+        scope = self.units.scope_of_origin(origin, self.terms)
+        links = scope.identity.revived(links)
+        if origin:
+            reach = self._reach(scope, NO_ROWS, NO_ROWS, links)
             self._count(reach, reach.news)
+        else:
+            self.absorb(NO_ROWS, NO_ROWS, links)
 
     @contextmanager
     def recounting(self, enrolment: Enrolment, units: Column) -> Iterator[None]:

@@ -99,7 +99,7 @@ def begin_import(
         # Over itself it goes on with the conversions that it had, and needs no copies of them.
         enrolment.generation, enrolment.shares_from = replaced.generation, replaced.shares_from
     if moved.distrusted:
-        join.absorb_imported(enrolment.origin, np.array(moved.distrusted, np.uint64), NO_ROWS)
+        join.distrust_imported(enrolment.origin, np.array(moved.distrusted, np.uint64))
     join.counters.table[enrolment.number] = moved.counters
     join.counters[Counter.CONVERSIONS][enrolment.number] += _counted_conversions(join, enrolment)[0]
 
@@ -126,7 +126,7 @@ def continue_import(join: Join, key: str, waiting: dict[str, Table]) -> None:
             case "remembered":
                 _add_remembered(join, enrolment, rows)
             case "links":
-                join.absorb_imported(enrolment.origin, NO_ROWS["unit"], rows)
+                join.link_imported(enrolment.origin, rows)
             case "conversions":
                 _add_conversions(join, key, enrolment.goals()[int(place[0])], rows)
             case "exposures" | "postponed":

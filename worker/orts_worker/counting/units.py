@@ -70,6 +70,10 @@ class Units:
             self.imported[origin] = Identity({}, self.identity)
         return self.imported[origin] if origin else self.identity
 
+    def scope_of_origin(self, origin: str, terms: CountingRules) -> Scope:
+        """An origin's experiments with their links, or with no origin all of them with the shard's own."""
+        return Scope(self.identity_of(origin), terms.origins.get(origin, terms.live))
+
     def scopes(self, terms: CountingRules) -> list[Scope]:
         """The shard's own, and then one for each origin."""
         own, others = terms.live, []
