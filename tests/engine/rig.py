@@ -20,6 +20,7 @@ from orts_worker.engine.imports import split_import
 from orts_worker.engine.log.links import with_links_merged
 from orts_worker.engine.log.pieces import encode_in_pieces
 from orts_worker.engine.log.records import (
+    IMPORTING,
     Backfill,
     Chunk,
     Command,
@@ -154,6 +155,10 @@ class Rig:
         self.command(export.experiment, action)
         if finish:
             self.declare(export.experiment, msgspec.structs.replace(export.declaration, born=born))
+
+    def finish_import(self, key):
+        while self.command(key, Sync()) == IMPORTING:
+            pass
 
     def send(self, messages, time=None):
         """Deliver messages on the first partition, which then says that event time is `time`."""

@@ -44,11 +44,6 @@ def rows_in(fields):
     return sum(len(Table.load(data)) for name, data in fields.items() if name.startswith(kinds))
 
 
-def finish(rig):
-    while rig.command("x", Sync()) == IMPORTING:
-        pass
-
-
 def test_orders_are_obeyed_and_no_batch_closes_until_an_import_has_ended_by_itself(old):
     closed, shares, new = old.batches("x"), old.allocation("x")["shares"], Rig()
     new.import_(old.export("x"))
@@ -75,7 +70,7 @@ def test_no_checkpoint_of_an_import_writes_much_of_it(old):
     checkpoint = new.checkpoint
     new.checkpoint = lambda: written.append(size(checkpoint()))
     new.command("x", action)
-    finish(new)
+    new.finish_import("x")
     assert max(written) < size(new.stored) / 2
 
 
@@ -102,7 +97,7 @@ def test_an_arm_that_is_disabled_while_the_rows_come_stays_disabled(old):
     for record in rest:
         old.append(record)
     old.command("x", action)
-    finish(old)
+    old.finish_import("x")
     shares = old.allocation("x")["shares"]
     assert (shares["B"] > 0, shares["C"]) == (True, 0)
 
@@ -118,7 +113,7 @@ def test_an_import_over_itself_holds_and_counts_nothing_twice(old):
     old.now += 5 * DAY
     counted, held = old.events("x"), rows_in(old.stored)
     old.import_(old.export("x"), awaits_backfill=True)
-    finish(old)
+    old.finish_import("x")
     old.command("x", Backfilled(1000 * (T0 + 10 * DAY)))
     assert old.events("x") == counted
     assert rows_in(old.stored) <= held
@@ -136,7 +131,7 @@ def test_a_visitor_who_returns_before_the_import_has_remembered_them_is_a_repeat
     returning += [exposure("x", "B", f"phone{n}", later) for n in range(50)]
     new.send([*returning, exposure("x", "B", "stranger", later), conversion("buy", "u0", later)])
     assert new.command("x", Sync()) == IMPORTING
-    finish(new)
+    new.finish_import("x")
     new.advance(later + 2 * DAY)
     assert new.batches("x") == {later: {"B": (1, 0)}}
 
@@ -145,13 +140,13 @@ def test_events_that_come_during_an_import_are_counted_as_if_they_had_come_after
     export, during, after = old.export("x"), Rig(), Rig()
     for rig in (during, after):
         rig.import_(export)
-    finish(after)
+    after.finish_import("x")
     assert after.events("x") == old.events("x")
     for rig in (during, after):
         rig.send(EVENTS[EXPORTED:], EVENTS[-1]["time"])
     assert during.command("x", Sync()) == IMPORTING
     assert during.allocation("x")["events"] == old.allocation("x")["events"]
-    finish(during)
+    during.finish_import("x")
     assert during.events("x") == after.events("x")
 
 
@@ -177,7 +172,7 @@ def received(rig):
 
 def import_and_backfill(rig, export):
     rig.import_(export, awaits_backfill=True)
-    finish(rig)
+    rig.finish_import("x")
     rig.backfill("x", f"run{len(rig.log)}")
     rig.command("x", Backfilled(T0 + 20 * HOUR))
 
@@ -199,7 +194,7 @@ def test_totals_after_an_import_are_those_of_an_undisturbed_run(way, fields):
     expected = received(old)
     if way == "read from the start":
         new.import_(export)
-        finish(new)
+        new.finish_import("x")
         new.send(TIDY)
     elif way == "beside another":
         new.apply("y", arms=ARMS, goal="other")

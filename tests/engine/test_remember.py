@@ -8,7 +8,7 @@ import pytest
 
 from orts_worker.counting import runs
 from orts_worker.deciding.actions import Reset
-from orts_worker.engine.log.records import IMPORTING, Backfilled, Sync
+from orts_worker.engine.log.records import Backfilled
 from tests.engine.rig import Rig
 from tests.plain import HOUR, T0, conversion, exposure, link
 
@@ -62,8 +62,7 @@ def test_each_value_holds_for_the_times_that_it_was_set(seed, monkeypatch):
             assert (rig.events("x"), rig.latest("x"), rig.allocation("x")["open"]) == before
         if rng.random() < 0.05:
             rig.import_(rig.export("x"))
-            while rig.command("x", Sync()) == IMPORTING:
-                pass
+            rig.finish_import("x")
     rig.advance(T0 + 100 * HOUR)
     counted = {
         start: {arm: n for arm, (n, _) in arms.items() if n} for start, arms in rig.batches("x").items()

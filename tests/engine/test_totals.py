@@ -7,7 +7,7 @@ import pytest
 
 from orts_worker.counting import runs
 from orts_worker.deciding.actions import Reset
-from orts_worker.engine.log.records import IMPORTING, Backfilled, Reposition, Sync
+from orts_worker.engine.log.records import Backfilled, Reposition, Sync
 from tests.engine.rig import Rig, visitors
 from tests.plain import HOUR, T0, conversion, exposure, link
 
@@ -66,13 +66,8 @@ def deliver(rig, chunks):
         rig.command("", Sync())
 
 
-def finish_import(rig):
-    while rig.command("x", Sync()) == IMPORTING:
-        pass
-
-
 def backfill(rig, offsets, records=None):
-    finish_import(rig)
+    rig.finish_import("x")
     run = f"run{len(rig.log)}"
     for source, start in zip(SOURCES, offsets, strict=True):
         rig.backfill("x", run, records, start, source)
@@ -80,7 +75,7 @@ def backfill(rig, offsets, records=None):
 
 
 def outcome(rig):
-    finish_import(rig)
+    rig.finish_import("x")
     return rig.events("x"), rig.allocation("x")["open"], rig.allocation("x")["batches"]
 
 
@@ -184,7 +179,7 @@ def test_an_import_on_mirrored_topics_counts_each_event_once(way, neighbour):
     deliver(new, before + since if way == "ahead" else [])
     new.import_(export, awaits_backfill=way == "ahead")
     if way == "from the start":
-        finish_import(new)
+        new.finish_import("x")
     if way != "ahead":
         deliver(new, before + since)
         assert outcome(new) == outcome(calm)
@@ -193,7 +188,7 @@ def test_an_import_on_mirrored_topics_counts_each_event_once(way, neighbour):
         new.command("x", Backfilled(0))
         assert outcome(new) == outcome(calm)
         new.import_(new.export("x"), awaits_backfill=True)
-    finish_import(new)
+    new.finish_import("x")
     new.command("x", Backfilled(0))
     for rig in (calm, new):
         rig.advance(T0 + 2 * NOW * HOUR)
@@ -318,7 +313,7 @@ def imported_ahead_of_its_shard(read):
     new = Rig(topic_id=old.topic_id)
     new.import_(old.export("x"))
     new.send(before[:read])
-    finish_import(new)
+    new.finish_import("x")
     return new, before
 
 
