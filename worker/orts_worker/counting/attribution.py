@@ -74,6 +74,11 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     held, past = (
         rows.where(converts.take(rows["person"], mode="clip")) for rows in (counted, people.remembered)
     )
+    if (final := is_final(held, terms)).any():
+        # Rows age lazily, and no fate may depend on whether they have.
+        early = held.where(final)
+        held = held.where(~final)
+        past = Table.concatenate([past, as_remembered(early).replace(person=early["person"])])
     enrolled = Table.concatenate([held, _as_exposures(past, terms)])
     if not enrolled:
         return Contribution(counted, NO_ROWS, NO_ROWS)
@@ -99,8 +104,9 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     fate = np.where(inside, final, np.where(delay < 0, Fate.BEFORE_EXPOSURE, Fate.AFTER_WINDOW))
     own = (terms.measures["metric"].take(measure) == GOAL_NUMBER) & (terms.measures["sign"].take(measure) > 0)
     own &= _has_a_fate(conversions, conversion, owner, terms)
-    forgotten = terms.forgotten_at(enrolled["owner"], enrolled["start"]) - enrolled["time"]
-    own &= inside | ((delay >= -window) & (delay < forgotten.take(row)))
+    forgotten = terms.forgotten_at(enrolled["owner"], enrolled["start"]).take(row)
+    own &= forgotten > terms.horizon.take(owner)
+    own &= inside | ((delay >= -window) & (conversions["time"].take(conversion) < forgotten))
     if conversions["copy"].any():
         # An experiment's copy and the shared row are one conversion.
         _, first, same = np.unique(conversion_keys(conversions), return_index=True, return_inverse=True)
@@ -131,6 +137,17 @@ def first_exposures(exposures: Table, remembered: Table, terms: CountingRules) -
         two_arms[head[time[other] - rows["time"][head] <= terms.goal_window[era[head]]]] = True
         undecided, groups = undecided[later := ~(first | repeat)], groups[later]
     return rows.replace(two_arms=two_arms).where(counts)
+
+
+def is_final(exposures: Table, terms: CountingRules) -> Mask:
+    """Whether each is in a batch that is final for every metric, and so only waits to be aged."""
+    final: Mask = exposures["time"] < terms.horizon.take(exposures["owner"])
+    return final
+
+
+def as_remembered(counted: Table) -> Table:
+    starts = (counted["start"].astype(np.int64) // SECOND).astype(np.uint32)
+    return Table(unit=counted["unit"], time=starts).with_sparse(owner=counted["owner"])
 
 
 def is_remembered(exposures: Table, remembered: Table, terms: CountingRules) -> Mask:

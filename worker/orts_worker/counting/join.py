@@ -143,10 +143,7 @@ class Join:
         self.tallies.forget(enrolment.number, before=schedule.horizon)
         enrolment.forget_retired()
         enrolment.coverage.expire(schedule.horizon)
-        outlived = self.units.outlive_remember(enrolment, self.counters[Counter.FORGOTTEN_UNTIL])
-        # Old eras still say at which times remembered units are forgotten.
-        longest = max([enrolment.remember, *(remember for remember, _ in enrolment.earlier_remembers)])
-        if schedule.forget_before(schedule.horizon - 2 * longest) or outlived:
+        if self.units.outlive_terms(enrolment, self.counters[Counter.FORGOTTEN_UNTIL]):
             self._terms = None
         elif self._terms:
             self._terms.follow(enrolment)
@@ -271,6 +268,7 @@ class Join:
 
     def _count(self, reach: Reach, links_to_keep: Table) -> None:
         """Change one scope's tallies, and keep its new exposures."""
+        reach = reach.settled(self.units, self.terms, self.counters[Counter.FORGOTTEN_UNTIL])
         terms, held, graph, conversions = self.terms, reach.held, reach.graph, reach.new.conversions
         exposures, copies = useful(reach.new.exposures, held, terms, self.counters), NO_ROWS
         if "copy" not in conversions:
@@ -294,6 +292,8 @@ class Join:
         units, devices = self.units, self.units.devices_of(ids)
         scopes = [scope] if scope.identity.is_layer else units.scopes(self.terms)
         affected = [(each.identity.affected_by_distrust(ids, devices), each) for each in scopes]
+        for own, each in affected:
+            units.age_now(own, each, self.terms, self.counters[Counter.FORGOTTEN_UNTIL])
         before = [self.contributions(own, -1, each) for own, each in affected]
         units.distrust(ids, scope)
         self.change(net(before + [self.contributions(own, 1, each) for own, each in affected]))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orts_worker.counting.attribution import Contribution, People, attribute
+from orts_worker.counting.attribution import Contribution, People, attribute, is_final
 from orts_worker.counting.identity import Graph
 from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.suspects import implausible
@@ -55,6 +55,26 @@ class Reach(NamedTuple):
         )
         return self._replace(scope=scope, new=new, held=held)
 
+    def settled(self, units: Units, terms: CountingRules, forgotten: Column) -> "Reach":
+        """Remember who counted in final batches, before the news joins or parts them.
+
+        Those batches stay as they are, so their units must not be chosen again by the new links.
+        """
+        graph, held = self.graph, self.held
+        if not self.news or not (final := is_final(held.exposures, terms)).any():
+            return self
+        moved, changed = graph.before != graph.after, np.zeros(len(graph.ids), np.bool_)
+        changed[graph.before[moved]] = changed[graph.after[moved]] = True
+        changed = changed.take(graph.before)
+        if not (rows := held.exposures.where(final & changed.take(held.exposures["place"]))):
+            return self
+        if self._parts_people:
+            units.age_now(graph.ids[changed], self.scope, terms, forgotten)
+            return self._replace(held=units.gather(graph.ids, self.scope, forgotten))
+        added = units.remember(rows, terms, forgotten)
+        added = added.replace(place=graph.ids.searchsorted(added["unit"]))
+        return self._replace(held=held._replace(remembered=Table.concatenate([held.remembered, added])))
+
     def before_and_after(self, copies: Table, terms: CountingRules) -> tuple[Contribution, Contribution]:
         """What the people contribute without the new rows and with them. `copies` are held ones of those."""
         old, new = self._touched(terms), self.new
@@ -75,6 +95,12 @@ class Reach(NamedTuple):
             np.maximum.at(latest, each["place"], each["time"].astype(np.int64, copy=False) * scale)
         return latest
 
+    @property
+    def _parts_people(self) -> bool:
+        """Whether a device passes from one account to another."""
+        links = self.graph.links
+        return bool(links and (links["joined_before"] & ~links["joins"]).any())
+
     def _touched(self, terms: CountingRules) -> People:
         """The held rows whose contribution may change.
 
@@ -83,8 +109,8 @@ class Reach(NamedTuple):
         held, graph, new, linked = self.held, self.graph, self.new, self.linked
         if not any(held):
             return held
-        if graph.links and (graph.links["joined_before"] & ~graph.links["joins"]).any():
-            # A device has passed from one account to another, whose ids are not among the new rows'.
+        if self._parts_people:
+            # The ids of the account that loses a device are not among the new rows'.
             return held
 
         def person(rows: Table) -> Index:

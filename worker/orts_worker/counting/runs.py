@@ -176,7 +176,7 @@ class Runs:
             self._push(half, rows)
         return sum(len(run.rows) for run in largest)
 
-    def expire(self, floors: Column, overdue: int, leaving: Callable[[Table], None] | None = None) -> int:
+    def expire(self, floors: Column, overdue: int, leaving: Callable[[Table], object] | None = None) -> int:
         """Rewrite one run without the rows from before their owners' floors, and return its size, or 0.
 
         A run is due once much of it has expired, or any row by more than `overdue`. `leaving` sees the

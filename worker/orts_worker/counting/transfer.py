@@ -45,6 +45,8 @@ def export_counting(join: Join, key: str, watermark: Watermark, now: int = NEVER
     """An experiment's rows, with the shared conversions and links that it may still need."""
     enrolment, units = join.enrolments[key], join.units
     number, identity = enrolment.number, units.identity_of(enrolment.origin)
+    # Under the links of its new shard, other units might seem to have counted in the final batches.
+    units.age_all(number, join.terms, join.counters[Counter.FORGOTTEN_UNTIL])
     latest = join.counters.table[number, [Counter.LATEST_EXPOSURE, Counter.LATEST_REFUSED]].tolist()
     parts: Parts = {"tallies": join.tallies.export(number)}
     parts |= under("exposures", _numbered(units.exposures.scan(number)))

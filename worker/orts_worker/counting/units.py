@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orts_worker.counting.attribution import People, first_exposures
+from orts_worker.counting.attribution import People, as_remembered, first_exposures, is_final
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.identity import Identity
 from orts_worker.counting.parts import Parts, Stored, under, within
@@ -122,10 +122,16 @@ class Units:
         stores: list[Runs | Identity] = [self.exposures, self.conversions, *self.identities, self.remembered]
         return next(filter(None, (store.compact() for store in stores)), 0)
 
+    def age_all(self, owner: int, terms: CountingRules, forgotten: Column) -> None:
+        """Age all of an experiment's final exposures."""
+        floors = terms.horizon * (np.arange(len(terms.horizon)) == owner)
+        while self.exposures.expire(floors, 0, lambda rows: self.remember(rows, terms, forgotten)):
+            pass
+
     def expire(self, terms: CountingRules, goal_floors: Column, forgotten: Column) -> int:
         """Take one step in ageing the rows, and return how many it rewrote. `forgotten` is moved on."""
         if moved := self.exposures.expire(
-            terms.horizon, _OVERDUE, lambda r: self._remember(r, terms, forgotten)
+            terms.horizon, _OVERDUE, lambda r: self.remember(r, terms, forgotten)
         ):
             return moved
         # A repeat that has yet to age would pass for a first exposure if the real one were forgotten.
@@ -138,31 +144,51 @@ class Units:
             or next(filter(None, (identity.expire(floor) for identity in self.identities)), 0)
         )
 
-    def outlive_remember(self, enrolment: Enrolment, forgotten: Column) -> bool:
-        """Drop the oldest earlier `remember` if no exposure is left from its time, and say whether it was."""
-        if not enrolment.earlier_remembers or enrolment.importing_from < NEVER:
+    def outlive_terms(self, enrolment: Enrolment, forgotten: Column) -> bool:
+        """Drop the eras and the earlier `remember` that no held row needs, and say whether any went."""
+        schedule, earlier, number = enrolment.schedule, enrolment.earlier_remembers, enrolment.number
+        # Old eras still say at which times remembered units are forgotten.
+        memory = 2 * max([enrolment.remember, *(remember for remember, _ in earlier)])
+        ends = [era.start + memory for era in schedule.eras[1:2]] + [until for _, until in earlier[:1]]
+        if schedule.horizon < min(ends, default=NEVER) or enrolment.importing_from < NEVER:
             return False
-        (remember, until), number = enrolment.earlier_remembers[0], enrolment.number
-        horizon = enrolment.schedule.horizon
-        if horizon < until or self.exposures.earliest(np.full(len(forgotten), horizon))[number] < until:
-            return False
-        # A longer one must not bring back those whom this one has forgotten.
-        forgotten[number] = max(forgotten[number], until - remember + SECOND)
-        del enrolment.earlier_remembers[0]
-        return True
+        earliest = int(self.exposures.earliest(np.full(len(forgotten), schedule.horizon))[number])
+        outlived = schedule.forget_before(earliest - memory)
+        if earlier and earlier[0][1] <= earliest:
+            remember, until = earlier.pop(0)
+            # A longer one must not bring back those whom this one has forgotten.
+            forgotten[number] = max(forgotten[number], until - remember + SECOND)
+            return True
+        return outlived
 
-    def _remember(self, final: Table, terms: CountingRules, forgotten: Column) -> None:
+    def remember(self, final: Table, terms: CountingRules, forgotten: Column) -> Table:
+        """Remember the units of those of these exposures that counted, and return the new rows.
+
+        The exposures then pass for repeats, so they may stay until they age.
+        """
+        added = []
         for scope in self.scopes(terms):
-            if not (own := scope.own(final)):
-                continue
-            graph = scope.identity.graph(distinct(own["unit"]))
-            people = as_people(self.gather(graph.ids, scope, forgotten, conversions=False), graph.after)
-            counted = first_exposures(people.exposures, people.remembered, terms)
-            counted = counted.where(is_among(_exposure_key(counted), np.sort(_exposure_key(own))))
-            starts = (counted["start"].astype(np.int64) // SECOND).astype(np.uint32)
-            self.remembered.add(
-                Table(unit=counted["unit"], time=starts).with_sparse(owner=counted["owner"]).by_unit()
-            )
+            if own := scope.own(final):
+                graph = scope.identity.graph(distinct(own["unit"]))
+                people = as_people(self.gather(graph.ids, scope, forgotten, conversions=False), graph.after)
+                counted = first_exposures(people.exposures, people.remembered, terms)
+                counted = counted.where(is_among(_exposure_key(counted), np.sort(_exposure_key(own))))
+                added.append(as_remembered(counted))
+        self.remembered.add(rows := Table.concatenate(added).by_unit())
+        return rows
+
+    def age_now(self, ids: Column, scope: Scope, terms: CountingRules, forgotten: Column) -> None:
+        """Age the final exposures of these sorted ids, whose people are about to be parted.
+
+        Otherwise a repeat would pass for the first exposure of its part, though it never counted.
+        """
+
+        def chosen(rows: Table) -> Mask:
+            return is_final(rows, terms) & scope.members.take(rows["owner"])
+
+        rows = self.exposures.lookup(ids)
+        self.remember(rows.where(chosen(rows)), terms, forgotten)
+        self.exposures.remove(ids, chosen)
 
 
 def as_people(rows: People, person: Index) -> People:
