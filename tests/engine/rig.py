@@ -137,10 +137,10 @@ class Rig:
             raise InvalidInput(reply.text)
         return reply.text
 
-    def export(self, key):
+    def export(self, key, *, names_topics=True):
         self.checkpoint()
         parts = Checkpointer(self.stored).shard.export(key)
-        sources = [SourceTopic(topic, self.topic_id, []) for topic in self.partitions]
+        sources = [SourceTopic(topic, self.topic_id, []) for topic in self.partitions if names_topics]
         return b"".join(export_blocks(Export(key, self.declared[key], parts, sources=sources)))
 
     def import_(self, data, *, finish=True, awaits_backfill=False):

@@ -209,11 +209,22 @@ def test_its_links_go_with_it(moved, end):
     assert not [name for name in moved.stored if "links" in name]
 
 
-def test_experiments_from_one_site_store_its_links_once():
+def test_exports_that_name_no_topics_keep_their_links_apart():
+    one, other, here = site("x"), site("y"), site()
+    one.send([link("one", "two", T0)])
+    other.send([link("other", "people", T0)])
+    for key, rig in {"x": one, "y": other}.items():
+        bring(here, rig.export(key, names_topics=False), key)
+    here.send(pair("x", 1) + pair("y", 1))
+    assert (units(here, "x"), units(here, "y")) == (1, 2)
+
+
+@pytest.mark.parametrize("names_topics", [True, False])
+def test_experiments_from_one_site_store_its_links_once(names_topics):
     keys = [f"x{n}" for n in range(5)]
     there, here, sizes = site(*keys), site("y"), []
     there.send([link(f"d{n}", f"u{n}", T0) for n in range(500)])
     for key in keys:
-        bring(here, there.export(key), key)
+        bring(here, there.export(key, names_topics=names_topics), key)
         sizes.append(sum(len(data) for name, data in here.stored.items() if "links" in name))
     assert 0 < sizes[0] == sizes[-1]

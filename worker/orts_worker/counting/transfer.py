@@ -1,6 +1,6 @@
 """Moving one experiment's counting from one shard to another, as named parts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -12,11 +12,11 @@ from orts_worker.counting.arrivals import unseen
 from orts_worker.counting.counters import Counter
 from orts_worker.counting.enrolment import Enrolment
 from orts_worker.counting.join import Join
-from orts_worker.counting.parts import Parts, under
+from orts_worker.counting.parts import Part, Parts, dump, under, within
 from orts_worker.counting.rereading import adopt, meant_for
 from orts_worker.counting.sameness import conversion_keys, with_local_ids
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, narrowest
+from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, fingerprint, narrowest
 from orts_worker.counting.tallies import for_owner, metrics_in, net
 from orts_worker.counting.watermark import Watermark
 from orts_worker.messages.events import hash_ids
@@ -75,6 +75,19 @@ def export_counting(join: Join, key: str, watermark: Watermark, now: int = NEVER
 def holds_rows(name: str) -> bool:
     """Whether a part of an export is one of those that `continue_import` takes."""
     return name.startswith(f"{_FOLDER}/") and name != f"{_FOLDER}/state"
+
+
+def origin_by_links(parts: Mapping[str, Part]) -> str:
+    """Stand in for the topics' ids of an export that names none, as those in format 1 do.
+
+    Exports with the same oldest link, to the second, are from one site, and store its links once.
+    """
+    oldest = []
+    for part in within(f"{_FOLDER}/links", parts).values():
+        links = Table.load(dump(part))
+        links = links.where(links["since"] == links["since"].min())
+        oldest.append((int(links["since"][0]), int(fingerprint(links["unit"], links["other"]).min())))
+    return "link-{}-{:x}".format(*min(oldest, default=(0, 0)))
 
 
 def begin_import(
