@@ -63,17 +63,18 @@ class Reach(NamedTuple):
         graph, held = self.graph, self.held
         if not self.news or not (final := is_final(held.exposures, terms)).any():
             return self
-        moved, changed = graph.before != graph.after, np.zeros(len(graph.ids), np.bool_)
-        changed[graph.before[moved]] = changed[graph.after[moved]] = True
-        changed = changed.take(graph.before)
-        if not (rows := held.exposures.where(final & changed.take(held.exposures["place"]))):
+        before, after, places = graph.before, graph.after, held.exposures["place"]
+        moved, changed = before != after, np.zeros(len(graph.ids), np.bool_)
+        changed[before[moved]] = changed[after[moved]] = True
+        if not (final := final & changed.take(before.take(places))).any():
             return self
-        if self._parts_people:
-            units.age_now(graph.ids[changed], self.scope, terms, forgotten)
-            return self._replace(held=units.gather(graph.ids, self.scope, forgotten))
-        added = units.remember(rows, terms, forgotten)
+        added = units.remember(held.exposures.where(final), terms, forgotten)
         added = added.replace(place=graph.ids.searchsorted(added["unit"]))
-        return self._replace(held=held._replace(remembered=Table.concatenate([held.remembered, added])))
+        # Taking rows out rewrites their runs, so it is done only for the few people who are parted.
+        if len(parted := before[after != after.take(before)]):
+            units.age_now(graph.ids[np.isin(before, parted)], self.scope, terms, forgotten)
+        remembered = Table.concatenate([held.remembered, added])
+        return self._replace(held=People(held.exposures.where(~final), remembered, held.conversions))
 
     def before_and_after(self, copies: Table, terms: CountingRules) -> tuple[Contribution, Contribution]:
         """What the people contribute without the new rows and with them. `copies` are held ones of those."""
@@ -95,12 +96,6 @@ class Reach(NamedTuple):
             np.maximum.at(latest, each["place"], each["time"].astype(np.int64, copy=False) * scale)
         return latest
 
-    @property
-    def _parts_people(self) -> bool:
-        """Whether a device passes from one account to another."""
-        links = self.graph.links
-        return bool(links and (links["joined_before"] & ~links["joins"]).any())
-
     def _touched(self, terms: CountingRules) -> People:
         """The held rows whose contribution may change.
 
@@ -109,8 +104,8 @@ class Reach(NamedTuple):
         held, graph, new, linked = self.held, self.graph, self.new, self.linked
         if not any(held):
             return held
-        if self._parts_people:
-            # The ids of the account that loses a device are not among the new rows'.
+        if graph.links and (graph.links["joined_before"] & ~graph.links["joins"]).any():
+            # A device has passed from one account to another, whose ids are not among the new rows'.
             return held
 
         def person(rows: Table) -> Index:

@@ -187,8 +187,9 @@ class Units:
             return is_final(rows, terms) & scope.members.take(rows["owner"])
 
         rows = self.exposures.lookup(ids)
-        self.remember(rows.where(chosen(rows)), terms, forgotten)
-        self.exposures.remove(ids, chosen)
+        if final := rows.where(chosen(rows)):
+            self.remember(final, terms, forgotten)
+            self.exposures.remove(ids, chosen)
 
 
 def as_people(rows: People, person: Index) -> People:
