@@ -10,7 +10,7 @@ from orts_worker.counting.watermark import IdleLimits, ProgressReport
 from orts_worker.engine.checkpoints import Checkpointer
 from orts_worker.engine.head import Outbox
 from orts_worker.engine.log.records import Chunk, Command, Define, Reposition, Sync, shard_of
-from orts_worker.engine.router import Router
+from orts_worker.engine.router import ShardRouter
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Events
 from orts_worker.messages.times import DAY, HOUR, MINUTE
 
@@ -56,7 +56,7 @@ class History:
         self.shards = {shard_of(key, SHARDS): Checkpointer({}) for key in declarations}
         self._site, self._topic, self._partitions = site, topic, partitions
         self._labels = [(key, arm) for key in declarations for arm in ARMS]
-        self._router, self._rng = Router(SHARDS), np.random.default_rng(0)
+        self._router, self._rng = ShardRouter(SHARDS), np.random.default_rng(0)
         # Far from the offsets that the real topic will have.
         self._offset = 1 << 40
         for key, declaration in declarations.items():

@@ -30,7 +30,7 @@ from orts_worker.engine.log.records import (
     Sync,
     decode_record,
 )
-from orts_worker.engine.router import Router
+from orts_worker.engine.router import ShardRouter
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.formats import decoders_for
@@ -82,7 +82,7 @@ class Rig:
         self.log, self.stored, self.declared = [], {}, {}
         self.audit, self.rejected, self.published = [], [], defaultdict(list)
         self.checkpointer = Checkpointer({})
-        self._router = Router(shards=1)
+        self._router = ShardRouter(shards=1)
         self._records = defaultdict(list)
         self._replies = []
         self._epoch = 0
@@ -205,7 +205,7 @@ class Rig:
 
     def backfill(self, key, run, records=None, start=0, source=None):
         """Read a partition again for one experiment: by default the first, and all of it."""
-        (topic, partition), router = source or (next(iter(self.partitions)), 0), Router(shards=1)
+        (topic, partition), router = source or (next(iter(self.partitions)), 0), ShardRouter(shards=1)
         router.declare(key, self.declared[key])
         values, first = self._records[topic, partition][start:][:records], partition << OFFSET_BITS | start
         for at in range(0, len(values), 500):

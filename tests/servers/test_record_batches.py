@@ -9,7 +9,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 
 from orts_worker.connections.record_batches import FetchedBytes, PartitionRecords, RecordBatches
-from orts_worker.engine.router import Router
+from orts_worker.engine.router import ShardRouter
 from orts_worker.messages.formats import decoder_for
 from orts_worker.stream.ingest.reading import Reading
 
@@ -86,7 +86,7 @@ def test_rejections_keep_their_offsets_across_gaps_and_beside_a_partition_with_n
         [own] = PartitionRecords({}, True, partition, FetchedBytes(data), [], 0, None, None, True, 1)
         own.offsets = offsets
         fetched.append(own)
-    rejected = Reading("events", fetched, decoder_for("native"), Router(1), 0).rejected
+    rejected = Reading("events", fetched, decoder_for("native"), ShardRouter(1), 0).rejected
     found = [(each["partition"], each["offset"], each["record"]) for each in map(json.loads, rejected)]
     assert found == [(0, n, str(n)) for n in (7, 8, 9, 30)] + [(2, n, str(n)) for n in (3, 7, 8)]
 
@@ -97,7 +97,7 @@ def test_a_page_of_rubbish_costs_no_rejection_before_it(filler):
     [fetched] = PartitionRecords({}, True, PARTITION, FetchedBytes(data), [], 0, None, None, True, 1)
     # A fetch is read a second time if a definition came with it.
     for _ in range(2):
-        rejected = Reading("events", [fetched], decoder_for("native"), Router(1), 0).rejected
+        rejected = Reading("events", [fetched], decoder_for("native"), ShardRouter(1), 0).rejected
         assert [json.loads(each)["record"] for each in rejected] == ["0", "1", "2", "3"]
         assert (fetched.offsets, fetched.damage.offsets.start) == (range(4), 4)
 

@@ -5,7 +5,7 @@ from aiokafka import TopicPartition
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from orts_worker.connections.record_batches import RecordBatches
-from orts_worker.engine.router import Router
+from orts_worker.engine.router import ShardRouter
 from orts_worker.messages.formats import decoder_for
 from orts_worker.stream.ingest.reading import Reading
 from orts_worker.stream.ingest.rejections import RejectionWatch
@@ -29,7 +29,7 @@ def watched(preset, *rounds):
             builder.append(offset, T0, None, json.dumps(message).encode(), [])
         partition, batch = TopicPartition("events", 0), (0, size, memoryview(builder.build()))
         fetched = [RecordBatches(partition, range(size), [batch])]
-        watch.add(Reading("events", fetched, decoder, Router(1), NOW))
+        watch.add(Reading("events", fetched, decoder, ShardRouter(1), NOW))
     return watch
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from orts_worker.messages import limits
 from orts_worker.messages.demand import Demand
-from orts_worker.messages.formats import EARLIEST
+from orts_worker.messages.times import EARLIEST
 from tests.messages.formats.support import NOW, WHEN, as_bytes, by_row, decode, decoder, outcome
 from tests.messages.formats.vendors import SAMPLES
 

@@ -21,7 +21,7 @@ from orts_worker.client.routing import Routing
 from orts_worker.client.sticky import StickyArms
 from orts_worker.connections.access import Access, addresses
 from orts_worker.connections.fields import read_values
-from orts_worker.messages.errors import InvalidInput
+from orts_worker.messages.errors import Failure, InvalidInput
 
 _GLANCE_SECONDS = 0.01
 _CLOSE_SECONDS = 5.0
@@ -79,8 +79,9 @@ class _Background:
         for answer in self._asking.copy():
             _resolve(answer, None)
         if not self._task.cancelled():
-            self._newest.lost(f"invalid Kafka options: {self._task.exception()}")
-            self.error = self._task.exception()
+            error = self._task.exception()
+            self._newest.lost(str(error) if isinstance(error, Failure) else f"invalid Kafka options: {error}")
+            self.error = error
 
 
 def _resolve(answer: Future[str | None], arm: str | None) -> None:

@@ -14,10 +14,9 @@ from orts_worker.deciding.review import Review
 from orts_worker.deciding.steering import Steering
 from orts_worker.messages.goals import GOAL
 from orts_worker.messages.outputs import Advice, MetricFigures
-from orts_worker.messages.periods import HORIZON
 from orts_worker.messages.phrases import listed
 from orts_worker.messages.shares import can_take_all, percent
-from orts_worker.messages.times import to_datetime
+from orts_worker.messages.times import END_OF_TIME, to_datetime
 
 
 def has_a_say(steering: Steering, ledger: Ledger) -> bool:
@@ -39,7 +38,7 @@ def review_guards(
     Without `open_batches`, by metric, a metric's batch counts only once the goal's has closed too.
     """
     definition, reviews = ledger.definition, {}
-    until, batches = (ledger.goal.closed_until, {}) if open_batches is None else (HORIZON, open_batches)
+    until, batches = (ledger.goal.closed_until, {}) if open_batches is None else (END_OF_TIME, open_batches)
     for name, learner in ledger.guarded.items():
         guard, old = learner.guard, _last_review(name, steering, ledger)
         if not (old and guard and guard.spans):
@@ -48,7 +47,7 @@ def review_guards(
         if arms := _due_for_review(name, steering, ledger):
             own = ledger.screened(name, batches.get(name, ()))
             spans = recorded(guard.spans, own, guard.terms.reference, guard.pardoned)
-            goal = ledger.goal_spans(min(spans.starts, default=HORIZON), batches.get(GOAL, ()))
+            goal = ledger.goal_spans(min(spans.starts, default=END_OF_TIME), batches.get(GOAL, ()))
             new = old.renewed(arms, learner.standing, spans, goal, len(definition.arms), until)
             if guard.terms.reference in ledger.learner.stalled_arms:
                 new.excuse_held()

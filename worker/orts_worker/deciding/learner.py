@@ -287,8 +287,8 @@ class Learner:
     def _share_ranking_now(self) -> Ranking:
         """The ranking behind the shares, which also knows the open batches and allows for movement."""
         if self._share_ranking is None:
-            is_settled = not self.provisional and self._definition.effective_decay != "auto"
-            self._share_ranking = self._ranking_now() if is_settled else self._rank_for_shares(self._live)
+            as_reported = not self.provisional and self._definition.effective_decay != "auto"
+            self._share_ranking = self._ranking_now() if as_reported else self._rank_for_shares(self._live)
         return self._share_ranking
 
     def _rank_for_shares(self, arms: Sequence[str]) -> Ranking:

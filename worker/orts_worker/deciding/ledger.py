@@ -19,8 +19,7 @@ from orts_worker.deciding.steps import Forget, Learn, Pardon, Redefine, SetLive
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.goals import GOAL
 from orts_worker.messages.outputs import ArmCounts, ClosedBatch, SegmentCounts
-from orts_worker.messages.periods import HORIZON
-from orts_worker.messages.times import to_datetime
+from orts_worker.messages.times import END_OF_TIME, to_datetime
 
 # Why a batch is skipped once late events have moved all its units to others.
 EMPTIED = "no_exposures"
@@ -118,7 +117,7 @@ class Ledger:
             return False
         definition, before, changed = self.definition, self._models(), False
         wanted = self.goal.exclusions + [
-            Exclude(first, last + 1 if recovered else HORIZON, arm)
+            Exclude(first, last + 1 if recovered else END_OF_TIME, arm)
             for arm, first, last, recovered in self.learner.outages.all()
             if arm == definition.arms[0]
         ]
@@ -135,7 +134,7 @@ class Ledger:
         """The goal's conversions, from `since` at the latest and with these open batches."""
         spans = self.learner.spans
         # The learner keeps none from before the present reference, or from before there was a guard.
-        steps = self.goal.between(since, HORIZON if spans.since is None else spans.since)
+        steps = self.goal.between(since, END_OF_TIME if spans.since is None else spans.since)
         batches = [step.batch for step in steps] + list(open_batches)
         return recorded(spans, self.screened(GOAL, batches), self.definition.arms[0], {})
 

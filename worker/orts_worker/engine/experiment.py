@@ -35,7 +35,7 @@ _DESCRIBED_AT_ONCE = 16
 class Experiment:
     """Hands one experiment's batches to its decider when they are due, and holds what is to be published.
 
-    It lives from its declaration to its removal. Only its shard changes it, and then calls `publish`. Audit
+    It lives from its declaration to its removal. Only its shard changes it, and then calls `stamp`. Audit
     messages wait in `audit`. With `steers` off, as in a replay, open batches are left alone.
     """
 
@@ -48,7 +48,7 @@ class Experiment:
             self.revisions = msgspec.msgpack.decode(stored["revisions"], type=Revisions)
         self.audit: list[ClosedBatch] = []
         # Whether the shares and figures must be worked out again, or only the counts be published.
-        self.undecided = self.unpublished = False
+        self.undecided = self.counts_due = False
         self._join, self._steers = join, steers
         self._counted = Counted(within("counted", stored))
         self._decided: Allocation | None = None
@@ -164,13 +164,13 @@ class Experiment:
         if may_refit and state.gathering.due_at(self.definition.batch_us) <= now:
             refitted = self.amend(now)
         self.undecided |= self.decider.next_transition <= now
-        self.unpublished |= state.refresh_at <= now
+        self.counts_due |= state.refresh_at <= now
         return refitted
 
     def sync(self, now: int) -> None:
         """Publish whatever is waiting for its time."""
         self.amend(now)
-        self.unpublished |= self.state.refresh_at < NEVER
+        self.counts_due |= self.state.refresh_at < NEVER
 
     def amend(self, now: int) -> int:
         if not self.batches or self.state.gathering.first_at is None or self.state.amendments_paused:
@@ -240,7 +240,7 @@ class Experiment:
         self.undecided = True
         return done
 
-    def publish(self, version: int, now: int, rest: int, open_counts: dict[str, ArmCounts]) -> None:
+    def stamp(self, version: int, now: int, rest: int, open_counts: dict[str, ArmCounts]) -> None:
         """Give the allocation a new version. Counts alone will call for no other for `rest` after this."""
         state = self.state
         if self.undecided:
@@ -254,7 +254,7 @@ class Experiment:
         state.quiet_until = now + rest * (events != EventCounts())
         open_counts = state.published.open if state.importing else open_counts
         state.published, state.refresh_at = PublishedCounts(version, now, open_counts, events), NEVER
-        self.undecided = self.unpublished = False
+        self.undecided = self.counts_due = False
 
     def _events(self) -> EventCounts:
         if self.state.importing:

@@ -34,7 +34,7 @@ class _Route:
     goals: set[str]
 
 
-class Router:
+class ShardRouter:
     """Knows which shard needs each event. It lives as long as the reader whose events it sorts."""
 
     def __init__(self, shards: int) -> None:

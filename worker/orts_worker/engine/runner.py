@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from orts_worker.counting.watermark import IdleLimits, ProgressReport
 from orts_worker.deciding.actions import Close
 from orts_worker.engine.log.records import Action, Chunk, Command, Declaration, Define, Load, Sync
-from orts_worker.engine.router import Router
+from orts_worker.engine.router import ShardRouter
 from orts_worker.engine.shard import Shard
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.demand import Demand
@@ -28,7 +28,7 @@ class Runner:
 
     def __init__(self, definitions: Mapping[str, Definition], *, steers: bool = False, now: int = 0) -> None:
         self.shard = Shard(steers=steers)
-        self._router = Router(shards=1)
+        self._router = ShardRouter(shards=1)
         self._allocations: dict[str, Allocation] = {}
         self._now = now
         self._position = 0

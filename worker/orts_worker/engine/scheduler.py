@@ -1,4 +1,4 @@
-"""Running a shard's experiments: counting the events that wait, keeping deadlines, and publishing."""
+"""Running a shard's experiments: counting the events that wait, keeping deadlines, and deciding."""
 
 from collections.abc import Collection, Mapping
 
@@ -46,8 +46,8 @@ _REWRITES_PER_ROW = 12
 class Scheduler:
     """Holds a shard's experiments and their join, and knows which of them a record has touched.
 
-    Whoever changes an experiment gets it from `visit`. `fire_timers` then sets its timers, publishes
-    it and marks it for the next checkpoint, so nothing else need track changes.
+    Whoever changes an experiment gets it from `visit`. `fire_timers` then sets its timers, and marks
+    it for the next publication and checkpoint, so nothing else need track changes.
     """
 
     def __init__(self, head: Head, folders: Mapping[str, Stored], steers: bool) -> None:
@@ -193,32 +193,32 @@ class Scheduler:
             self.unsaved.add(key)
 
     def fire_timers(self, outbox: Outbox) -> bool:
-        """Do what has fallen due, and publish what has changed. Say whether a period ended."""
+        """Do what has fallen due, and decide where anything has changed. Say whether a period ended."""
         head, watermark, timers = self.head, self.head.watermark, self._timers
         self._reschedule()
-        closing, turning = timers["close"].pop(watermark.time), self._take_turning()
-        if closing or turning:
+        closing, period_ends = timers["close"].pop(watermark.time), self._take_period_ends()
+        if closing or period_ends:
             self.count()
-            self._prefetch(closing, turning)
+            self._prefetch(closing, period_ends)
             for key in closing:
                 self.visit(key).close(watermark.time or 0, head.now)
-            for key in turning:
+            for key in period_ends:
                 experiment = self.visit(key)
                 experiment.end_period(watermark.periods(experiment.definition.batch_us), head.now)
         if due := timers["log_time"].pop(head.now):
             self.count()
             # Amendments wait for a record that ends no period, and a long queue of them for several.
-            allowed = 0 if closing or turning else _REFITS_IN_A_STEP
+            allowed = 0 if closing or period_ends else _REFITS_IN_A_STEP
             for key in due:
                 allowed -= self.visit(key).fire_log_timers(head.now, may_refit=allowed > 0)
-        self._publish(outbox)
+        self._fill_outbox(outbox)
         if timers["period_over"].earliest > (watermark.front or 0):
             head.outrun_at = None
         elif head.outrun_at is None:
             head.outrun_at = head.now
-        return bool(closing or turning)
+        return bool(closing or period_ends)
 
-    def _take_turning(self) -> list[str]:
+    def _take_period_ends(self) -> list[str]:
         """The experiments whose open batches are due for a preview."""
         head, watermark = self.head, self.head.watermark
         head.previewed_at = head.previewed_at or head.now
@@ -226,10 +226,10 @@ class Scheduler:
         if watermark.catching_up and head.now - head.previewed_at < _PREVIEW_INTERVAL_IN_CATCH_UP:
             return []
         head.previewed_at = head.now
-        turning = set(self._timers["period_read"].pop(watermark.time))
+        period_ends = set(self._timers["period_read"].pop(watermark.time))
         if head.outrun_at is not None and head.now >= head.outrun_at + _WAIT_FOR_SLOWER_PARTITIONS:
-            turning.update(self._timers["period_over"].pop(watermark.front))
-        return sorted(turning)
+            period_ends.update(self._timers["period_over"].pop(watermark.front))
+        return sorted(period_ends)
 
     def tidy(self, period_ended: bool, *, may_age: bool) -> None:
         """Take a step in keeping the runs in order. A period's allocations go first, but not twice."""
@@ -242,11 +242,12 @@ class Scheduler:
             self.join.tidy(rows, may_age=may_age)
             head.untidied = 0
 
-    def _publish(self, outbox: Outbox) -> None:
+    def _fill_outbox(self, outbox: Outbox) -> None:
+        """Give each changed experiment a new version, and queue its messages."""
         head = self.head
         visited = [self.experiments[key] for key in sorted(self._visited) if key in self.experiments]
         removed = self._visited - self.experiments.keys()
-        if (changed := [each for each in visited if each.undecided or each.unpublished]) or removed:
+        if (changed := [each for each in visited if each.undecided or each.counts_due]) or removed:
             if any(each.batches for each in changed):
                 self.count()
             open_counts = ExperimentBatches.open_counts(self.join, (each.key for each in changed))
@@ -256,7 +257,7 @@ class Scheduler:
             rest = min(max(shortest, _REFRESH_PER_EXPERIMENT * len(self.experiments)), longest)
             for experiment in changed:
                 give_way()
-                experiment.publish(head.version, head.now, rest, open_counts.get(experiment.key, {}))
+                experiment.stamp(head.version, head.now, rest, open_counts.get(experiment.key, {}))
                 outbox.batches += experiment.audit
                 outbox.changes += [(experiment.key, c) for c in experiment.decider.take_history()]
                 experiment.audit = []
@@ -275,10 +276,10 @@ class Scheduler:
         for timers, time in zip(self._timers.values(), deadlines, strict=True):
             timers.set(key, time)
 
-    def _prefetch(self, closing: list[str], turning: list[str]) -> None:
+    def _prefetch(self, closing: list[str], period_ends: list[str]) -> None:
         watermark, experiments = self.head.watermark, self.experiments
         until = {key: (watermark.time or 0) - experiments[key].definition.window_us for key in closing}
-        until |= {key: watermark.front or 0 for key in turning if self.steers}
+        until |= {key: watermark.front or 0 for key in period_ends if self.steers}
         ExperimentBatches.prefetch(
             self.join, [(own, t) for key, t in until.items() if (own := experiments[key].batches)]
         )

@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from typing import Literal
 
 from orts_worker.messages.errors import InvalidInput
 
@@ -11,6 +12,14 @@ SECOND = 1_000 * MILLISECOND
 MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
+
+# No event is from before 2000. A file's numbered periods are laid out as days from then, and a file with no
+# times is placed there.
+EARLIEST = 946_684_800 * SECOND
+# Nor is one from 3000 on. Databases write "never" as 9999-12-31, where no batch could end.
+END_OF_TIME = 32_503_680_000 * SECOND
+# How the rows of a file are placed in time.
+Dating = Literal["dated", "numbered", "none"]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)

@@ -11,9 +11,8 @@ import polars as pl
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import UpstreamBatch
-from orts_worker.messages.periods import Dating
 from orts_worker.messages.phrases import listed
-from orts_worker.messages.times import DAY, HOUR
+from orts_worker.messages.times import DAY, HOUR, Dating
 from orts_worker.offline.reading.options import UNNAMED_GOAL
 
 

@@ -16,8 +16,7 @@ from orts_worker.messages.demand import Demand
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import CONVERSION, EXPOSURE, LINK, Events, Rows
 from orts_worker.messages.outputs import Allocation, ClosedBatch
-from orts_worker.messages.periods import Dating
-from orts_worker.messages.times import parse_duration
+from orts_worker.messages.times import Dating, parse_duration
 from orts_worker.offline.inference import Overrides, infer_experiments, select_experiments
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.fields import apply_demand

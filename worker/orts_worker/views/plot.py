@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orts_worker.bandit.inputs import Array
-from orts_worker.messages.periods import ORIGIN, Dating
-from orts_worker.messages.times import DAY, HOUR, MINUTE, SECOND, to_datetime
+from orts_worker.messages.times import DAY, EARLIEST, HOUR, MINUTE, SECOND, Dating, to_datetime
 
 # A point between two gaps is drawn as a short dash, and its band as a bar.
 _DOT = "m-2 0h4"
@@ -107,8 +106,8 @@ class Plot:
         if self.dating == "none":
             return []
         if self.dating == "numbered":
-            periods = round_ticks((first - ORIGIN) / DAY, (last - ORIGIN) / DAY, most)
-            ticks = {ORIGIN + period * DAY: f"{period:g}" for period in periods if period == int(period)}
+            periods = round_ticks((first - EARLIEST) / DAY, (last - EARLIEST) / DAY, most)
+            ticks = {EARLIEST + period * DAY: f"{period:g}" for period in periods if period == int(period)}
         else:
             step = next(
                 (step for step in _TIME_STEPS if step * most >= last - first), int(last - first) // most

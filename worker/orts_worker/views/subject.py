@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from orts_worker.deciding.actions import Exclude
 from orts_worker.messages.definitions import Definition
 from orts_worker.messages.outputs import Allocation, ClosedBatch
-from orts_worker.messages.periods import ORIGIN, Dating
-from orts_worker.messages.times import DAY, from_datetime, to_datetime
+from orts_worker.messages.times import DAY, EARLIEST, Dating, from_datetime, to_datetime
 from orts_worker.views import formats
 
 
@@ -38,7 +37,7 @@ class Past:
         if self.dating == "none":
             return "the one batch"
         if self.dating == "numbered":
-            return f"period {(time - ORIGIN) / DAY:g}"
+            return f"period {(time - EARLIEST) / DAY:g}"
         spelled = formats.when(to_datetime(time))
         return spelled if self.definition.batch_us % DAY else spelled.removesuffix(" 00:00")
 

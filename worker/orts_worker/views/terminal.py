@@ -104,7 +104,7 @@ def with_step(text: str, step: NextStep | None, indent: int) -> str:
 
 
 class _CommandLine:
-    """Never wrapped, so that it can be copied."""
+    """A command for the reader to copy, which is therefore never wrapped."""
 
     def __init__(self, text: str) -> None:
         self._text = text

@@ -3,7 +3,7 @@
 from orts_worker.messages.formats.conditions import Accepted
 from orts_worker.messages.formats.counts import check_arm_counts
 from orts_worker.messages.formats.decoder import Decoder, RecordColumns
-from orts_worker.messages.formats.event_times import EARLIEST, parse_time, parse_times
+from orts_worker.messages.formats.event_times import parse_time, parse_times
 from orts_worker.messages.formats.registry import RegistryUnavailable
 from orts_worker.messages.formats.setting import (
     decoder_for,
@@ -15,7 +15,6 @@ from orts_worker.messages.formats.setting import (
 from orts_worker.messages.formats.wants import attribute_values, check_path, check_where
 
 __all__ = [
-    "EARLIEST",
     "Accepted",
     "Decoder",
     "RecordColumns",

@@ -17,7 +17,6 @@ from orts_worker.messages.formats.columns import Integers, Mask, Values, all_nul
 from orts_worker.messages.formats.wording import not_a_time
 from orts_worker.messages.times import MILLISECOND, SECOND, from_datetime
 
-EARLIEST = 946_684_800 * SECOND
 UNREADABLE = -(2**63)
 
 # Between 1973 and 5138 no number is a time in two units, so its size gives its unit.

@@ -21,13 +21,13 @@ from orts_worker.messages.formats.columns import (
     lengths,
     objects,
 )
-from orts_worker.messages.formats.event_times import EARLIEST, UNREADABLE, parse_times
+from orts_worker.messages.formats.event_times import UNREADABLE, parse_times
 from orts_worker.messages.formats.ids import Hashes, Ids
 from orts_worker.messages.formats.mapping import Rule
 from orts_worker.messages.formats.records import Records
 from orts_worker.messages.formats.sources import FieldSource, inside
 from orts_worker.messages.limits import MAX_NAME_LENGTH, MAX_VALUE
-from orts_worker.messages.times import HOUR, MILLISECOND
+from orts_worker.messages.times import EARLIEST, HOUR, MILLISECOND
 
 # Each rule's rows.
 Matches = list[tuple[Rule, Integers]]

@@ -16,8 +16,8 @@ from orts_worker.messages.formats import check_arm_counts, parse_time
 from orts_worker.messages.formats.counts import read_arms, read_metrics, read_segments
 from orts_worker.messages.goals import GOAL, Metric, Name
 from orts_worker.messages.outputs import ArmCounts, SegmentCounts
-from orts_worker.messages.periods import HORIZON, ORIGIN
 from orts_worker.messages.phrases import listed
+from orts_worker.messages.times import EARLIEST, END_OF_TIME
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.counts import SUMS, summed, without_impossible
 from orts_worker.offline.reading.fields import attributes_in, meeting
@@ -198,8 +198,8 @@ def _as_batches(rows: pl.DataFrame, notes: ReadingNotes) -> list[UpstreamBatch]:
 
 def _as_counts(row: int, saved: _CountsMessage) -> UpstreamBatch:
     time = parse_time(saved.time or saved.start)
-    if not ORIGIN <= time < HORIZON:
-        raise InvalidInput(f"the time is {'before 2000' if time < ORIGIN else 'after 2999'}")
+    if not EARLIEST <= time < END_OF_TIME:
+        raise InvalidInput(f"the time is {'before 2000' if time < EARLIEST else 'after 2999'}")
     if saved.revision and not saved.arms:
         # Late events have moved all its units to other batches.
         return UpstreamBatch(row, str(saved.experiment), time, {})

@@ -7,8 +7,7 @@ from datetime import datetime
 import polars as pl
 
 from orts_worker.messages.formats import parse_times
-from orts_worker.messages.periods import ORIGIN, Dating
-from orts_worker.messages.times import DAY, HOUR, MINUTE, SECOND, from_datetime
+from orts_worker.messages.times import DAY, EARLIEST, HOUR, MINUTE, SECOND, Dating, from_datetime
 
 _MAX_PERIOD = 100_000
 _YEAR_10000 = from_datetime(datetime.max)
@@ -79,7 +78,7 @@ def read_times(cells: pl.Series, *, dates: bool, day_first: bool | None) -> tupl
     serials = numbers.drop_nulls().is_between(*_SPREADSHEET_DAYS).all()
     mostly_periods = cells.is_in(distinct.filter(periods).implode()).sum() * 2 > cells.count()
     if mostly_periods and not dates and not serials:
-        times = (numbers.set(~periods.fill_null(False), None) * DAY).round().cast(pl.Int64) + ORIGIN
+        times = (numbers.set(~periods.fill_null(False), None) * DAY).round().cast(pl.Int64) + EARLIEST
         return cells.replace_strict(distinct, times), "numbered", "is not a numbered period like the others"
 
     parts = text.with_columns(cell.str.extract_groups(_DATE_AND_CLOCK).struct.unnest())
@@ -115,7 +114,7 @@ def _unix(numbers: pl.Series) -> pl.Expr:
     """A number too small to be a Unix time from 2000 on is something else."""
     kind = pl.Float64 if numbers.dtype.is_float() else pl.Int64
     times = pl.lit(pl.Series(parse_times(numbers.cast(kind, strict=False).fill_null(-1).to_numpy())))
-    return pl.when(times.is_between(ORIGIN, _YEAR_10000)).then(times)
+    return pl.when(times.is_between(EARLIEST, _YEAR_10000)).then(times)
 
 
 def _clock() -> pl.Expr:

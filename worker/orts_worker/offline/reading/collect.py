@@ -7,10 +7,9 @@ import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.limits import CONTROL_CHARACTER, MAX_NAME_LENGTH, MAX_VALUE
-from orts_worker.messages.periods import HORIZON, ORIGIN, Dating
 from orts_worker.messages.phrases import counted, listed
 from orts_worker.messages.placeholders import PLACEHOLDERS, UNLINKABLE
-from orts_worker.messages.times import DAY
+from orts_worker.messages.times import DAY, EARLIEST, END_OF_TIME, Dating
 from orts_worker.offline.notes import LINE_BITS, ReadingNotes
 from orts_worker.offline.reading import batches, counts, plausibility, shapes
 from orts_worker.offline.reading.json_lines import JsonTable
@@ -179,7 +178,7 @@ class _RowCollector:
             same_day = (when % DAY == 0).all() & (when == _time // DAY * DAY)
             converted.assign(time=pl.when(same_day).then(_time).otherwise(when))
             cause = "the conversion's time is before 2000 or after 2999, so the unit has not converted"
-            converted.leave_out(~_time.is_between(ORIGIN, HORIZON), cause)
+            converted.leave_out(~_time.is_between(EARLIEST, END_OF_TIME), cause)
         _note_blank_values(converted, goals)
         self.events.add_conversions(converted.rows, list(zip(goals, keys, strict=True)))
         for role, goal in _further_goals(table):
@@ -198,8 +197,8 @@ def _leave_out_unusable(table: InputTable) -> None:
     unprintable = [bool(CONTROL_CHARACTER.search("".join(names))) for names in table.names]
     table.leave_out(unprintable, "a name has a control character, such as a line break")
     table.leave_out(_time.is_null(), "the time is missing")
-    table.leave_out(_time < ORIGIN, "the time is before 2000")
-    table.leave_out(_time >= HORIZON, "the time is after 2999")
+    table.leave_out(_time < EARLIEST, "the time is before 2000")
+    table.leave_out(_time >= END_OF_TIME, "the time is after 2999")
     if table.has("unit"):
         table.leave_out(pl.col("unit").is_null(), "the unit is missing")
         _leave_out_placeholders(table, "unit", PLACEHOLDERS)

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from orts_worker.messages.demand import Demand
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import Events
-from orts_worker.messages.formats import EARLIEST, Accepted, decoder_for
+from orts_worker.messages.formats import Accepted, decoder_for
 from orts_worker.messages.formats.sources import parse_path
 from orts_worker.messages.goals import GOAL, Where
+from orts_worker.messages.times import EARLIEST
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.headers import find_header
 from orts_worker.offline.reading.options import ReadOptions

@@ -11,8 +11,8 @@ from orts_worker.messages.demand import Demand
 from orts_worker.messages.errors import InvalidInput
 from orts_worker.messages.events import Rows, UpstreamBatch
 from orts_worker.messages.formats import decoder_for
-from orts_worker.messages.periods import ORIGIN, Dating
 from orts_worker.messages.phrases import listed
+from orts_worker.messages.times import EARLIEST, Dating
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading import fields
 from orts_worker.offline.reading.collect import collect
@@ -93,7 +93,7 @@ def _common_dating(tables: Sequence[InputTable], options: ReadOptions, notes: Re
         notes.add(f"{untimed} has no times, so all rows are {outcome}.")
         for table in tables:
             table.rows = table.rows.drop("converted_at", strict=False).with_columns(
-                time=pl.lit(ORIGIN, pl.Int64)
+                time=pl.lit(EARLIEST, pl.Int64)
             )
         return "none"
     if len(datings) > 1:

@@ -6,7 +6,7 @@ import unicodedata
 import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.periods import ORIGIN
+from orts_worker.messages.times import EARLIEST
 from orts_worker.offline.reading.cells import NOTHING, quick_times, read_numbers, read_times
 from orts_worker.offline.reading.fields import as_objects, is_compared
 from orts_worker.offline.reading.headers import TOTAL, goal_word, plain, recognise
@@ -194,7 +194,7 @@ def _parse_times(table: InputTable) -> None:
         table.leave_out(text.str.contains(TOTAL + r"|\b(sub)?total\b"), "a row of totals")
     dates = "time" in table.rows and table.rows["time"].count() > 0
     if not (_parse_other_times(table, "time", text.str.contains(r"\S"), dates) or dates):
-        table.rows, table.dating = table.rows.with_columns(time=pl.lit(ORIGIN, pl.Int64)), "none"
+        table.rows, table.dating = table.rows.with_columns(time=pl.lit(EARLIEST, pl.Int64)), "none"
 
 
 def _parse_conversion_times(table: InputTable) -> None:

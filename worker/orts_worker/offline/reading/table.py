@@ -17,7 +17,7 @@ from typing import IO, Any, Literal, NamedTuple, cast
 import polars as pl
 
 from orts_worker.messages.errors import InvalidInput
-from orts_worker.messages.periods import Dating
+from orts_worker.messages.times import Dating
 from orts_worker.offline.notes import ReadingNotes
 from orts_worker.offline.reading.headers import candidates, named_positions
 from orts_worker.offline.reading.options import NamedColumn, ReadOptions

@@ -8,8 +8,7 @@ import jinja2
 import numpy as np
 
 from orts_worker.bandit.inputs import Array
-from orts_worker.messages.periods import ORIGIN
-from orts_worker.messages.times import DAY
+from orts_worker.messages.times import DAY, EARLIEST
 from orts_worker.offline.simulation.comparison import EVEN
 from orts_worker.views.charts import COLOURS, REFERENCE_COLOUR
 from orts_worker.views.plot import Plot
@@ -21,8 +20,8 @@ def panel(curves: Mapping[str, Array], top: float, spell: Callable[[float], str]
     """Each curve is (runs, batches), and is drawn as its mean within one standard error."""
     batches = next(iter(curves.values())).shape[1]
     shown = np.linspace(0, batches - 1, min(batches, _POINTS_ACROSS // columns)).astype(int)
-    times = ORIGIN + (shown + 1.0) * DAY
-    plot = Plot(_WIDTH // columns, _HEIGHT, (ORIGIN, times[-1]), (0, top), "numbered", spell)
+    times = EARLIEST + (shown + 1.0) * DAY
+    plot = Plot(_WIDTH // columns, _HEIGHT, (EARLIEST, times[-1]), (0, top), "numbered", spell)
     colours = iter(COLOURS)
     for name, runs in curves.items():
         colour = REFERENCE_COLOUR if name == EVEN else next(colours)

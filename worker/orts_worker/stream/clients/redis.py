@@ -97,6 +97,9 @@ def _trouble(error: Exception, settings: Settings) -> str:
     if isinstance(error, exceptions.NoPermissionError) or _SCRIPT_DENIED.search(said):
         if re.search(r"\bkeys?\b", said):
             return f"does not let this user use the keys {settings.name}:*"
+        if _SCRIPT_DENIED.search(said):
+            # Redis 7.0 and earlier do not say which.
+            said += " (the scripts need +hget +hset +hdel +hstrlen +set +del +unlink)"
         return f"denies this user a command: {said}"
     if isinstance(error, exceptions.ResponseError) or said.startswith(_NOT_NOW) or PASSING.search(said):
         return f"refused: {said}"

@@ -10,7 +10,7 @@ import numpy as np
 from orts_worker.counting.table import Column
 from orts_worker.counting.watermark import PartitionProgress, Watermark
 from orts_worker.engine.log.records import Declaration
-from orts_worker.engine.router import Router
+from orts_worker.engine.router import ShardRouter
 from orts_worker.messages.events import Events, hash_ids
 from orts_worker.messages.formats import Decoder, preset_that_reads
 from orts_worker.messages.formats.mapping import PRESETS
@@ -35,7 +35,7 @@ class Sample:
         self._placeholders: Counter[str] = Counter()
         self._declared = declared
         self.format = format_name
-        self._router = Router(1)
+        self._router = ShardRouter(1)
         for key, declaration in declared.items():
             self._router.declare(key, declaration)
         self._partitions: list[tuple[list[Any], Events]] = []

@@ -15,7 +15,7 @@ from orts_worker.connections.record_batches import RecordBatches
 from orts_worker.counting.coverage import Ranges, offset_range
 from orts_worker.engine.experiment_state import State
 from orts_worker.engine.log.records import Backfill, Backfilled, Load, Sync
-from orts_worker.engine.router import Router
+from orts_worker.engine.router import ShardRouter
 from orts_worker.messages.errors import Failure
 from orts_worker.messages.events import CONVERSION, EXPOSURE
 from orts_worker.messages.formats import Decoder
@@ -56,7 +56,7 @@ async def backfill(control: Control, key: str, since: int, on_progress: OnProgre
 
     After an import it also sends all past the export's offsets, whatever timestamps their producer gave them.
     """
-    router = Router(1)
+    router = ShardRouter(1)
     router.declare(key, control.declaration(key))
     await control.require_worker(control.shard_of(key))
     if (subscription := await control.subscription()) is None:
@@ -164,7 +164,7 @@ def _covered(starts: _Offsets, ends: _Offsets, left: _Offsets) -> Ranges:
 def _route(
     fetched: list[RecordBatches],
     decoders: Mapping[str, Decoder],
-    router: Router,
+    router: ShardRouter,
     summary: BackfillSummary,
 ) -> list[Load]:
     loads: list[Load] = []

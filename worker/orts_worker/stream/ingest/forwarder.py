@@ -13,7 +13,7 @@ from orts_worker.connections.record_batches import RecordBatches
 from orts_worker.counting.watermark import IdleLimits, ProgressReport
 from orts_worker.engine.log.links import with_links_merged
 from orts_worker.engine.log.records import Chunk, Define, Load, Record, shard_of
-from orts_worker.engine.router import Router
+from orts_worker.engine.router import ShardRouter
 from orts_worker.messages.formats import Decoder
 from orts_worker.stream import wall
 from orts_worker.stream.clients.kafka import Outgoing, Sender
@@ -50,7 +50,7 @@ class Forwarder:
         self._settings = control.settings
         self._redis = control.redis
         self._shard_count = len(control.stores)
-        self._router = Router(self._shard_count)
+        self._router = ShardRouter(self._shard_count)
         self._decoders = decoders
         self._pace = pace
         self._sender = sender

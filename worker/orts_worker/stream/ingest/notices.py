@@ -21,7 +21,10 @@ _COMPARE_SECONDS = 1.0
 
 
 class Notices(Service):
-    """Runs beside the rounds of ingest, and holds none of them up."""
+    """Tells commands how this worker reads, and warns when the workers' topics differ.
+
+    It runs beside the rounds of ingest, and holds none of them up.
+    """
 
     def __init__(
         self,

@@ -16,10 +16,10 @@ _ROUND_RECORDS, _BACKLOG_RECORDS = 500, 400_000
 # Rounds lengthen slowly, so that the start of a burst is not taken for a trickle.
 _GROWTH = 1.25
 
-# A report costs some kilobytes, in every shard's log. A trickle gets one this often, once it has used up a
+# A chunk costs some kilobytes, in every shard's log. A trickle gets one this often, once it has used up a
 # reserve that fills while all is quiet.
-_TRICKLE_REPORT = 10 * SECOND
-_RESERVE = 60 * _TRICKLE_REPORT
+_TRICKLE_CHUNK = 10 * SECOND
+_RESERVE = 60 * _TRICKLE_CHUNK
 # A shard's timers run on its log's time, so it hears from us twice more when events have stopped.
 _FOLLOW_UP = 3 * SECOND
 
@@ -36,14 +36,14 @@ class ChunkSchedule:
         self._refilled_at = 0
 
     def is_due(self, records: int, now: int) -> bool:
-        """`records` have been read since the last report."""
+        """`records` have been read since the last chunk."""
         if self._sent_at is None or records >= _ROUND_RECORDS or now >= self._sent_at + self._longest_silence:
             return True
         wanted = records > 0 or (self._follow_ups > 0 and now >= self._sent_at + _FOLLOW_UP)
-        return wanted and self._refilled_at + _TRICKLE_REPORT <= now + _RESERVE
+        return wanted and self._refilled_at + _TRICKLE_CHUNK <= now + _RESERVE
 
     def gathers_backlog(self, reports: Collection[ProgressReport], now: int) -> bool:
-        """Whether to read on before reporting. Each chunk has a fixed cost in every shard."""
+        """Whether to read on before sending. Each chunk has a fixed cost in every shard."""
         longest = min(_LONGEST_GATHERING, self._longest_silence)
         recent = self._sent_at is not None and now < self._sent_at + longest
         small = sum(report.end - report.start for report in reports) < _BACKLOG_RECORDS
@@ -55,7 +55,7 @@ class ChunkSchedule:
     def sent(self, records: int, now: int) -> None:
         self._sent_at, self._follow_ups = now, 2 if records else self._follow_ups - 1
         if records < _ROUND_RECORDS:
-            self._refilled_at = min(max(self._refilled_at, now) + _TRICKLE_REPORT, now + _RESERVE)
+            self._refilled_at = min(max(self._refilled_at, now) + _TRICKLE_CHUNK, now + _RESERVE)
 
 
 class Pace:

@@ -13,7 +13,7 @@ from orts_worker.counting.coverage import OFFSET_BITS
 from orts_worker.counting.table import Column
 from orts_worker.engine.inbox import source_of
 from orts_worker.engine.log.records import Load
-from orts_worker.engine.router import Router
+from orts_worker.engine.router import ShardRouter
 from orts_worker.messages.events import Events
 from orts_worker.messages.formats import Decoder, RecordColumns
 from orts_worker.messages.outputs import Rejected
@@ -31,7 +31,7 @@ class Reading:
     """
 
     def __init__(
-        self, topic: str, fetched: Sequence[RecordBatches], decoder: Decoder, router: Router, now: int
+        self, topic: str, fetched: Sequence[RecordBatches], decoder: Decoder, router: ShardRouter, now: int
     ) -> None:
         self.topic, self.now, self._fetched = topic, now, fetched
         # The first few records.

@@ -104,7 +104,7 @@ class RejectionWatch:
             what = "skipped or rejected"
         else:
             return
-        advice = "`orts-worker doctor` shows some of them"
+        advice = "`orts-worker doctor` lists the commonest causes"
         if self._preset:
             advice = (
                 f"The preset {self._preset} reads them: set ORTS_EVENT_FORMAT={self._topic}={self._preset}, "

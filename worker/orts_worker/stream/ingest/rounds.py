@@ -64,9 +64,9 @@ class Ingest(Service):
         self._pace = Pace(self._longest_silence)
         self._schedule = ChunkSchedule(self._longest_silence)
         self._committer = OffsetCommitter()
-        # The latest report, which may still be on its way. Its result is its offset in each shard's log.
+        # The latest chunk, which may still be on its way. Its result is its offset in each shard's log.
         self._sending: asyncio.Future[dict[int, int]]
-        # The offsets of the report before it.
+        # The offsets of the chunk before it.
         self._sent_before: dict[int, int] = {}
         vitals.waiting["ingest"] = "joining the ingest group"
 
@@ -116,7 +116,7 @@ class Ingest(Service):
                 await self._read(member, forwarder)
             except UnreadableBatch as damage:
                 # `recover` looks for the damage where our offsets end. Damage in another topic, such as the
-                # definitions, may have cut a round short, and a report would then pass over its events.
+                # definitions, may have cut a round short, and a chunk would then pass over its events.
                 async with member.lock:
                     if damage.partition in self.sources:
                         await self._send_chunks(member, forwarder)
@@ -211,7 +211,7 @@ class Ingest(Service):
             # Allocations that are on their way out go before the next round's decoding.
             await self._shards.handled(await self._sending if sent else {})
         elif sent:
-            # Staying one report ahead keeps the log short, so no command waits behind a backlog.
+            # Staying one chunk ahead keeps the log short, so no command waits behind a backlog.
             await self._shards.handled(self._sent_before)
 
     async def _send_if_due(self, member: Member, forwarder: Forwarder, latest: _Round) -> bool:
@@ -225,13 +225,13 @@ class Ingest(Service):
         await forwarder.check_topics()
         self._schedule.sent(records, _monotonic())
         await self._send_chunks(member, forwarder)
-        # A catch-up decodes on while the brokers take the report.
+        # A catch-up decodes on while the brokers take the chunk.
         if not any(report.behind for report in latest.reports):
             await self._sending
         return True
 
     async def _send_chunks(self, member: Member, forwarder: Forwarder) -> None:
-        """Begin to send what has been read, once the last report has arrived."""
+        """Begin to send what has been read, once the last chunk has arrived."""
         self._sent_before = await self._sending
         if not (sources := self.sources):
             return
