@@ -93,19 +93,43 @@ def test_by_default_someone_who_counted_on_two_devices_is_remembered_from_the_se
     assert rig.events("x").repeated_exposures == 1
 
 
-def test_visitors_whom_a_shared_account_kept_out_of_a_final_batch_count_when_they_return(ageing):
-    def visits(numbers, time):
-        return [exposure("x", "AB"[n % 2], f"u{n}", time + n, account="shared") for n in numbers]
+def visits(numbers, time):
+    return [exposure("x", "AB"[n % 2], f"u{n}", time + n, account="shared") for n in numbers]
 
+
+def test_only_the_visitors_whom_a_shared_account_kept_out_of_a_final_batch_count_on_their_return(ageing):
     rig = Rig()
     rig.apply("x", **TERMS)
     rig.send(visits(range(40), T0) + visits([40], T0 + 2 * HOUR), T0 + 4 * HOUR)
     rig.events("x")
     rig.send(visits(range(41, 200), T0 + 4 * HOUR))
     rig.events("x")
-    rig.send([exposure("x", "A", f"u{n}", T0 + 5 * HOUR) for n in range(1, 40)])
+    rig.send([exposure("x", "A", f"u{n}", T0 + 5 * HOUR) for n in range(40)])
     rig.advance(T0 + DAY)
     assert rig.batches("x")[T0 + 5 * HOUR] == {"A": (39, 0)}
+
+
+def test_the_visitors_of_final_batches_make_no_account_suspect(ageing):
+    rig = Rig()
+    rig.apply("x", **TERMS)
+    rig.send([*visits(range(40), T0), exposure("x", "A", "other", T0 + 2 * HOUR)], T0 + 4 * HOUR)
+    rig.events("x")
+    rig.send(visits(range(40, 70), T0 + 4 * HOUR))
+    assert rig.events("x").repeated_exposures == 69
+
+
+def test_parting_someone_whose_order_counted_leaves_anothers_late_order_in_the_totals():
+    rig = Rig()
+    rig.apply("x")
+    rig.send([exposure("x", "A", unit, T0) for unit in ("tablet", "slow")])
+    rig.send([conversion("cart", "tablet", T0 + 9 * HOUR, account="second")])
+    rig.send([conversion("buy", "phone", T0 + 10 * HOUR, account="second")])
+    rig.advance(T0 + 8 * DAY + 3 * HOUR)
+    rig.send([conversion("buy", "slow", T0 + 2 * HOUR)])
+    assert rig.events("x").late_conversions == 1
+    rig.send([conversion("cart", "tablet", T0 + 5, account="first")])
+    events = rig.events("x")
+    assert (events.late_conversions, events.conversions_without_exposure) == (1, 1)
 
 
 def test_a_short_remember_does_not_drop_the_batch_length_of_rows_that_have_yet_to_age(ageing):

@@ -221,10 +221,11 @@ def test_exports_that_name_no_topics_keep_their_links_apart():
 
 @pytest.mark.parametrize("names_topics", [True, False])
 def test_experiments_from_one_site_store_its_links_once(names_topics):
-    keys = [f"x{n}" for n in range(5)]
-    there, here, sizes = site(*keys), site("y"), []
-    there.send([link(f"d{n}", f"u{n}", T0) for n in range(500)])
-    for key in keys:
+    first, here, sizes = site(), site("y"), []
+    for number, key in enumerate("abcde"):
+        # Format 1 exported only the links since an experiment's oldest open window.
+        there = site(key, like=first)
+        there.send([link(f"d{n}", f"u{n}", T0 + n * 1000) for n in range(100 * number, 500)])
         bring(here, there.export(key, names_topics=names_topics), key)
         sizes.append(sum(len(data) for name, data in here.stored.items() if "links" in name))
     assert 0 < sizes[0] == sizes[-1]

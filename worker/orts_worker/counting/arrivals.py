@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from orts_worker.counting.attribution import People, could_matter, is_final, is_remembered
+from orts_worker.counting.attribution import People, could_matter, is_overdue, is_remembered
 from orts_worker.counting.batch_tallies import Cell
 from orts_worker.counting.cells import Cells
 from orts_worker.counting.counters import Counter, Counters
@@ -165,6 +165,7 @@ def useful(exposures: Table, held: People, terms: CountingRules, counters: Count
     earliest = counters[Counter.EARLIEST_EXPOSURE] - terms.longest_batch
     none_forgotten = terms.forgotten_at(np.arange(len(earliest)), np.minimum(earliest, terms.final))
     kept = np.ones(len(exposures), np.bool_)
-    lasting = held.exposures.where(~is_final(held.exposures, terms))
+    # An overdue row may go at any moment, so it makes no other needless.
+    lasting = held.exposures.where(~is_overdue(held.exposures, terms))
     kept[rivals] = could_matter(exposures.take(rivals), lasting, terms, none_forgotten)
     return exposures.where(kept)

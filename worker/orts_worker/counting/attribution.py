@@ -74,10 +74,9 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     held, past = (
         rows.where(converts.take(rows["person"], mode="clip")) for rows in (counted, people.remembered)
     )
-    if (final := is_final(held, terms)).any():
-        # Rows age lazily, and no fate may depend on whether they have.
-        early = held.where(final)
-        held = held.where(~final)
+    if (overdue := is_overdue(held, terms)).any():
+        # No fate may depend on whether a row has aged yet.
+        early, held = held.where(overdue), held.where(~overdue)
         past = Table.concatenate([past, as_remembered(early).replace(person=early["person"])])
     enrolled = Table.concatenate([held, _as_exposures(past, terms)])
     if not enrolled:
@@ -105,6 +104,7 @@ def attribute(people: People, terms: CountingRules) -> Contribution:
     own = (terms.measures["metric"].take(measure) == GOAL_NUMBER) & (terms.measures["sign"].take(measure) > 0)
     own &= _has_a_fate(conversions, conversion, owner, terms)
     forgotten = terms.forgotten_at(enrolled["owner"], enrolled["start"]).take(row)
+    # Nor on whether the row of a forgotten unit has gone.
     own &= forgotten > terms.horizon.take(owner)
     own &= inside | ((delay >= -window) & (conversions["time"].take(conversion) < forgotten))
     if conversions["copy"].any():
@@ -139,10 +139,10 @@ def first_exposures(exposures: Table, remembered: Table, terms: CountingRules) -
     return rows.replace(two_arms=two_arms).where(counts)
 
 
-def is_final(exposures: Table, terms: CountingRules) -> Mask:
+def is_overdue(exposures: Table, terms: CountingRules) -> Mask:
     """Whether each is in a batch that is final for every metric, and so only waits to be aged."""
-    final: Mask = exposures["time"] < terms.horizon.take(exposures["owner"])
-    return final
+    overdue: Mask = exposures["time"] < terms.horizon.take(exposures["owner"])
+    return overdue
 
 
 def as_remembered(counted: Table) -> Table:

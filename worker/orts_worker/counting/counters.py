@@ -1,5 +1,7 @@
 """What became of each experiment's events, as running totals."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum, auto
 
 import numpy as np
@@ -88,6 +90,15 @@ class Counters:
         if fates:
             cells = np.bincount(fates["owner"] * len(Fate) + fates["fate"], minlength=len(self) * len(Fate))
             self.table[:, : len(Fate)] += sign * cells.reshape(-1, len(Fate))
+
+    @contextmanager
+    def keeping_late(self) -> Iterator[None]:
+        """Wrap a recount, in which a conversion that did count looks late if its batch is now final."""
+        late = self[Fate.LATE].copy()
+        yield
+        fallen = np.maximum(late - self[Fate.LATE], 0)
+        self.table[:, Fate.LATE] += fallen
+        self.table[:, Fate.COUNTED] -= fallen
 
     def read(self, number: int) -> EventCounts:
         row = np.maximum(self.table[number], 0).tolist()

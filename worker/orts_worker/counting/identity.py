@@ -99,6 +99,12 @@ class Identity:
         """Another shard's links, dated so that they hold here too."""
         return links.replace(time=np.maximum(links["time"], np.uint16(self._floor)))
 
+    def has_any(self, links: Table) -> bool:
+        """Whether this very layer has one of these links, from the same second."""
+        own = self._runs.lookup(distinct(links["unit"]))
+        sought, known = (fingerprint(_key(each), each["since"]) for each in (links, own))
+        return bool(np.isin(sought, known).any())
+
     def keyed(self, events: Table) -> Table:
         """Give the events of a distrusted account back to their devices, and sort by unit."""
         if "device" in events and len(distrusted := self.distrusted):

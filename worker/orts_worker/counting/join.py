@@ -262,13 +262,15 @@ class Join:
     def _reach(self, scope: Scope, exposures: Table, conversions: Table, links: Table) -> Reach:
         """Find the people whom new rows touch, once any id that would join too many is distrusted."""
         rows, forgotten = People(exposures, NO_ROWS, conversions), self.counters[Counter.FORGOTTEN_UNTIL]
-        while len(suspects := (reach := Reach.of(self.units, scope, rows, links, forgotten)).suspects()):
+        while True:
+            reach = Reach.of(self.units, scope, rows, links, forgotten)
+            if not len(suspects := reach.suspects(self.terms)):
+                return reach
             self._distrust(suspects, scope)
-        return reach
 
     def _count(self, reach: Reach, links_to_keep: Table) -> None:
         """Change one scope's tallies, and keep its new exposures."""
-        reach = reach.settled(self.units, self.terms, self.counters[Counter.FORGOTTEN_UNTIL])
+        reach = reach.age_relinked(self.units, self.terms, self.counters[Counter.FORGOTTEN_UNTIL])
         terms, held, graph, conversions = self.terms, reach.held, reach.graph, reach.new.conversions
         exposures, copies = useful(reach.new.exposures, held, terms, self.counters), NO_ROWS
         if "copy" not in conversions:
@@ -278,7 +280,8 @@ class Join:
             return
         reach = reach._replace(new=People(exposures, NO_ROWS, conversions))
         before, after = reach.before_and_after(copies, terms)
-        self.change(net([self._counted(before, -1), self._counted(after, 1)]))
+        with self.counters.keeping_late():
+            self.change(net([self._counted(before, -1), self._counted(after, 1)]))
         if "reread" in after.counted:
             owners = after.counted["owner"][after.counted["reread"] != 0]
             self.counters.table[:, Counter.EXPOSURES] += np.bincount(owners, minlength=len(self.counters))
@@ -294,9 +297,10 @@ class Join:
         affected = [(each.identity.affected_by_distrust(ids, devices), each) for each in scopes]
         for own, each in affected:
             units.age_now(own, each, self.terms, self.counters[Counter.FORGOTTEN_UNTIL])
-        before = [self.contributions(own, -1, each) for own, each in affected]
-        units.distrust(ids, scope)
-        self.change(net(before + [self.contributions(own, 1, each) for own, each in affected]))
+        with self.counters.keeping_late():
+            before = [self.contributions(own, -1, each) for own, each in affected]
+            units.distrust(ids, scope)
+            self.change(net(before + [self.contributions(own, 1, each) for own, each in affected]))
 
     def _drop_unused_origins(self) -> None:
         for origin in list(self.units.imported):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orts_worker.counting.attribution import Contribution, People, attribute, is_final
+from orts_worker.counting.attribution import Contribution, People, attribute, is_overdue
 from orts_worker.counting.identity import Graph
 from orts_worker.counting.schedule import NEVER
 from orts_worker.counting.suspects import implausible
@@ -40,12 +40,12 @@ class Reach(NamedTuple):
         new = People(exposures.replace(place=places[0]), NO_ROWS, conversions.replace(place=places[1]))
         return cls(scope, new, news, places[2], graph, units.gather(graph.ids, scope, forgotten))
 
-    def suspects(self) -> Column:
+    def suspects(self, terms: CountingRules) -> Column:
         """The ids that would join more than a person can have. Only a layer goes by `foreign` exposures."""
         exposed = Table.concatenate([self.held.exposures, self.new.exposures] if self.graph.links else [])
         if "foreign" in exposed and not self.scope.identity.is_layer:
             exposed = exposed.where(exposed["foreign"] == 0)
-        return implausible(self.graph, exposed)
+        return implausible(self.graph, exposed.where(~is_overdue(exposed, terms)))
 
     def within(self, scope: Scope) -> "Reach":
         """The same for fewer experiments."""
@@ -55,26 +55,26 @@ class Reach(NamedTuple):
         )
         return self._replace(scope=scope, new=new, held=held)
 
-    def settled(self, units: Units, terms: CountingRules, forgotten: Column) -> "Reach":
-        """Remember who counted in final batches, before the news joins or parts them.
+    def age_relinked(self, units: Units, terms: CountingRules, forgotten: Column) -> "Reach":
+        """Have `units` remember who counted in final batches, of the people whom the news joins or parts.
 
-        Those batches stay as they are, so their units must not be chosen again by the new links.
+        Those batches stay as they are, so the new links must not choose their units again.
         """
         graph, held = self.graph, self.held
-        if not self.news or not (final := is_final(held.exposures, terms)).any():
+        if not self.news or not (overdue := is_overdue(held.exposures, terms)).any():
             return self
-        before, after, places = graph.before, graph.after, held.exposures["place"]
+        # A person's number is their lowest place.
+        before, after = graph.before, graph.after
         moved, changed = before != after, np.zeros(len(graph.ids), np.bool_)
         changed[before[moved]] = changed[after[moved]] = True
-        if not (final := final & changed.take(before.take(places))).any():
+        if not (overdue := overdue & changed.take(before.take(held.exposures["place"]))).any():
             return self
-        added = units.remember(held.exposures.where(final), terms, forgotten)
+        added = units.remember(held.exposures.where(overdue), terms, forgotten)
         added = added.replace(place=graph.ids.searchsorted(added["unit"]))
-        # Taking rows out rewrites their runs, so it is done only for the few people who are parted.
         if len(parted := before[after != after.take(before)]):
-            units.age_now(graph.ids[np.isin(before, parted)], self.scope, terms, forgotten)
+            units.drop_overdue(graph.ids[np.isin(before, parted)], self.scope, terms)
         remembered = Table.concatenate([held.remembered, added])
-        return self._replace(held=People(held.exposures.where(~final), remembered, held.conversions))
+        return self._replace(held=People(held.exposures.where(~overdue), remembered, held.conversions))
 
     def before_and_after(self, copies: Table, terms: CountingRules) -> tuple[Contribution, Contribution]:
         """What the people contribute without the new rows and with them. `copies` are held ones of those."""

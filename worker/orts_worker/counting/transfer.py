@@ -6,17 +6,19 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
 
 from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
 from orts_worker.counting.counters import Counter
 from orts_worker.counting.enrolment import Enrolment
+from orts_worker.counting.identity import Identity
 from orts_worker.counting.join import Join
-from orts_worker.counting.parts import Part, Parts, dump, under, within
+from orts_worker.counting.parts import Parts, under, within
 from orts_worker.counting.rereading import adopt, meant_for
 from orts_worker.counting.sameness import conversion_keys, with_local_ids
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, fingerprint, narrowest
+from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, narrowest
 from orts_worker.counting.tallies import for_owner, metrics_in, net
 from orts_worker.counting.watermark import Watermark
 from orts_worker.messages.events import hash_ids
@@ -28,6 +30,9 @@ _FOLDER = "counting"
 _KINDS = ["remembered", "links", "conversions", "exposures", "postponed", "tallies"]
 # Storing or dropping a row is about this many times quicker than counting one.
 _QUICKER = 8
+_UNNAMED = "unnamed"
+# Of each part. They are in the order of their hashes.
+_SAMPLED_LINKS = 2_000
 
 
 class Moved(Struct):
@@ -42,7 +47,7 @@ class Moved(Struct):
 
 
 def export_counting(join: Join, key: str, watermark: Watermark, now: int = NEVER) -> Parts:
-    """An experiment's rows, with the shared conversions and links that it may still need."""
+    """An experiment's rows, with the shared conversions and links that it may still need. It ages some."""
     enrolment, units = join.enrolments[key], join.units
     number, identity = enrolment.number, units.identity_of(enrolment.origin)
     # Under the links of its new shard, other units might seem to have counted in the final batches.
@@ -77,23 +82,30 @@ def holds_rows(name: str) -> bool:
     return name.startswith(f"{_FOLDER}/") and name != f"{_FOLDER}/state"
 
 
-def origin_by_links(parts: Mapping[str, Part]) -> str:
+def _origin_by_links(layers: Mapping[str, Identity], rows: Mapping[str, Table]) -> str:
     """Stand in for the topics' ids of an export that names none, as those in format 1 do.
 
-    Exports with the same oldest link, to the second, are from one site, and store its links once.
+    One that has a link in common with an earlier one, to the second, is from its site and shares its layer.
     """
-    oldest = []
-    for part in within(f"{_FOLDER}/links", parts).values():
-        links = Table.load(dump(part))
-        links = links.where(links["since"] == links["since"].min())
-        oldest.append((int(links["since"][0]), int(fingerprint(links["unit"], links["other"]).min())))
-    return "link-{}-{:x}".format(*min(oldest, default=(0, 0)))
+    links = within(f"{_FOLDER}/links", rows)
+    if not (sample := Table.concatenate([links[name].span(0, _SAMPLED_LINKS) for name in sorted(links)])):
+        return _UNNAMED
+    for origin, layer in sorted(layers.items()):
+        if origin.startswith(_UNNAMED) and "+" not in origin and layer.has_any(sample):
+            return origin
+    return f"{_UNNAMED}-{xxh3_64_hexdigest(sample.dump())}"
 
 
 def begin_import(
-    join: Join, key: str, state: bytes, same_topics: Sequence[str], other_ids: Sequence[str], seen: Watermark
+    join: Join,
+    key: str,
+    state: bytes,
+    rows: Mapping[str, Table],
+    same_topics: Sequence[str],
+    other_ids: Sequence[str],
+    seen: Watermark,
 ) -> None:
-    """Enrol an exported experiment, with none of its rows yet, in place of any with the key.
+    """Enrol an exported experiment, with none of its `rows` yet, in place of any with the key.
 
     The export's offsets hold in `same_topics`, unless a truncation that this shard has `seen` reused them.
     `other_ids` are those of its other topics.
@@ -105,6 +117,9 @@ def begin_import(
     for name, topic in seen.topics.items():
         for partition, source in enumerate(topic.sources):
             coverage.disinherit(coverage.replaced(name, partition, source.epochs))
+    if not (same_topics or other_ids):
+        # One that has moved before holds the links of two sites.
+        other_ids = [_origin_by_links({} if enrolment.origin else join.units.imported, rows)]
     enrolment.came_from(other_ids)
     join.enrol(key, enrolment)
     join.catching_up.add(key)

@@ -4,13 +4,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orts_worker.counting.attribution import People, as_remembered, first_exposures, is_final
+from orts_worker.counting.attribution import People, as_remembered, first_exposures, is_overdue
 from orts_worker.counting.enrolment import Enrolment
-from orts_worker.counting.identity import Identity
+from orts_worker.counting.identity import Graph, Identity
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.counting.runs import Runs
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import NO_ROWS, Column, Index, Mask, Table, distinct, fingerprint, is_among
+from orts_worker.counting.table import (
+    NO_ROWS,
+    Column,
+    Index,
+    Mask,
+    Table,
+    distinct,
+    fingerprint,
+    is_among,
+    places_among,
+)
 from orts_worker.counting.terms import CountingRules
 from orts_worker.messages.times import DAY, SECOND
 
@@ -123,8 +133,9 @@ class Units:
         return next(filter(None, (store.compact() for store in stores)), 0)
 
     def age_all(self, owner: int, terms: CountingRules, forgotten: Column) -> None:
-        """Age all of an experiment's final exposures."""
-        floors = terms.horizon * (np.arange(len(terms.horizon)) == owner)
+        """Age all of an experiment's overdue exposures."""
+        floors = np.zeros_like(terms.horizon)
+        floors[owner] = terms.horizon[owner]
         while self.exposures.expire(floors, 0, lambda rows: self.remember(rows, terms, forgotten)):
             pass
 
@@ -147,8 +158,9 @@ class Units:
     def outlive_terms(self, enrolment: Enrolment, forgotten: Column) -> bool:
         """Drop the eras and the earlier `remember` that no held row needs, and say whether any went."""
         schedule, earlier, number = enrolment.schedule, enrolment.earlier_remembers, enrolment.number
-        # Old eras still say at which times remembered units are forgotten.
+        # A row looks back by `remember` for its unit's batch, and that batch may be as long again.
         memory = 2 * max([enrolment.remember, *(remember for remember, _ in earlier)])
+        # Finding the earliest row visits every run, so first see if anything could go.
         ends = [era.start + memory for era in schedule.eras[1:2]] + [until for _, until in earlier[:1]]
         if schedule.horizon < min(ends, default=NEVER) or enrolment.importing_from < NEVER:
             return False
@@ -161,40 +173,46 @@ class Units:
             return True
         return outlived
 
-    def remember(self, final: Table, terms: CountingRules, forgotten: Column) -> Table:
+    def remember(self, overdue: Table, terms: CountingRules, forgotten: Column) -> Table:
         """Remember the units of those of these exposures that counted, and return the new rows.
 
         The exposures then pass for repeats, so they may stay until they age.
         """
         added = []
         for scope in self.scopes(terms):
-            if own := scope.own(final):
+            if own := scope.own(overdue):
                 graph = scope.identity.graph(distinct(own["unit"]))
                 people = as_people(self.gather(graph.ids, scope, forgotten, conversions=False), graph.after)
                 counted = first_exposures(people.exposures, people.remembered, terms)
                 counted = counted.where(is_among(_exposure_key(counted), np.sort(_exposure_key(own))))
-                added.append(as_remembered(counted))
+                added.append(as_remembered(_by_device(counted, graph)))
         self.remembered.add(rows := Table.concatenate(added).by_unit())
         return rows
 
     def age_now(self, ids: Column, scope: Scope, terms: CountingRules, forgotten: Column) -> None:
-        """Age the final exposures of these sorted ids, whose people are about to be parted.
+        """Age the overdue exposures of these sorted ids, whose people are about to be parted."""
+        rows = scope.own(self.exposures.lookup(ids))
+        self.remember(rows.where(is_overdue(rows, terms)), terms, forgotten)
+        self.drop_overdue(ids, scope, terms)
 
-        Otherwise a repeat would pass for the first exposure of its part, though it never counted.
-        """
-
-        def chosen(rows: Table) -> Mask:
-            return is_final(rows, terms) & scope.members.take(rows["owner"])
-
-        rows = self.exposures.lookup(ids)
-        if final := rows.where(chosen(rows)):
-            self.remember(final, terms, forgotten)
-            self.exposures.remove(ids, chosen)
+    def drop_overdue(self, ids: Column, scope: Scope, terms: CountingRules) -> None:
+        """Rewrite runs without them. Once its person is parted, a repeat would pass for a first exposure."""
+        self.exposures.remove(ids, lambda rows: is_overdue(rows, terms) & scope.members.take(rows["owner"]))
 
 
 def as_people(rows: People, person: Index) -> People:
     """Say whose each row is, given the person of each id."""
     return People(*(each.replace(person=person.take(each["place"])) for each in rows))
+
+
+def _by_device(counted: Table, graph: Graph) -> Table:
+    """File each signed-in one under its device, if that is its person's, as the account may be shared."""
+    if "device" not in counted:
+        return counted
+    place = places_among(device := counted["device"], graph.ids)
+    own = graph.ids.take(place, mode="clip") == device
+    own &= graph.after.take(place, mode="clip") == counted["person"]
+    return counted.replace(unit=np.where(own, device, counted["unit"]))
 
 
 def _exposure_key(rows: Table) -> Column:

@@ -80,9 +80,10 @@ class Imports:
             raise InvalidInput("nothing was done: the import stood still for too long; run it again")
         parts = format_1.upgrade_export(key, action.parts)
         if counting := within("counting", parts):
+            rows |= {name: Table.load(data) for name, data in parts.items() if holds_rows(name)}
             same_topics = list(action.end.offsets)
             begin_import(
-                scheduler.join, key, counting["state"], same_topics, action.other_ids, head.watermark
+                scheduler.join, key, counting["state"], rows, same_topics, action.other_ids, head.watermark
             )
         scheduler.replace(key, experiment := scheduler.open(key, within("experiment", parts)))
         state = experiment.state
@@ -97,7 +98,6 @@ class Imports:
                 experiment.carry_out(Disable(arm), head.now, head.now)
         self.drop_needless()
         if counting:
-            rows |= {name: Table.load(data) for name, data in parts.items() if holds_rows(name)}
             self._progress[run], self._rows[run] = _Progress(key, head.now, begun=True), rows
             state.importing = True
             self.step(key)
