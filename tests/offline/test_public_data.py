@@ -1,4 +1,8 @@
-"""Published data sets, where they are at hand, against answers worked out without this project."""
+"""Published data sets, where they are at hand, against answers worked out without this project.
+
+They are the ASOS Digital Experiments (Liu et al. 2021, CC BY 4.0), a sample of ZOZO's Open Bandit Dataset
+(Apache-2.0) and Optimizely's simulated export (Apache-2.0).
+"""
 
 import math
 import statistics

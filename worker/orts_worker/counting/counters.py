@@ -103,6 +103,7 @@ class Counters:
     def read(self, number: int) -> EventCounts:
         row = np.maximum(self.table[number], 0).tolist()
         exposures, late, unenrolled = row[RECEIVED]
+        explained = int(self.table[number, : len(Fate)].sum())
         return EventCounts(
             exposures=exposures,
             repeated_exposures=max(0, exposures - late - unenrolled - row[Counter.UNITS]),
@@ -111,7 +112,7 @@ class Counters:
             units_in_two_arms=row[Counter.IN_TWO_ARMS],
             late_conversions=row[Fate.LATE],
             conversions=row[Counter.CONVERSIONS],
-            conversions_without_exposure=max(0, row[Counter.CONVERSIONS] - sum(row[: len(Fate)])),
+            conversions_without_exposure=max(0, row[Counter.CONVERSIONS] - explained),
             conversions_before_exposure=row[Fate.BEFORE_EXPOSURE],
             conversions_after_window=row[Fate.AFTER_WINDOW],
         )
