@@ -109,6 +109,32 @@ def test_only_the_visitors_whom_a_shared_account_kept_out_of_a_final_batch_count
     assert rig.batches("x")[T0 + 5 * HOUR] == {"A": (39, 0)}
 
 
+def test_an_account_stays_remembered_when_its_device_passes_to_another(ageing):
+    rig, later = Rig(), T0 + 13 * DAY
+    rig.apply("x")
+    rig.send([exposure("x", "A", "tablet", T0 + HOUR, account="ann")])
+    for day in range(1, 14):
+        rig.advance(T0 + day * DAY)
+    rig.send([conversion("cart", "tablet", T0, account="bob")])
+    rig.send(
+        [exposure("x", arm, f"{who}'s", later, account=who) for arm, who in (("A", "ann"), ("B", "bob"))]
+    )
+    rig.advance(later + 2 * DAY)
+    assert rig.batches("x")[later] == {"B": (1, 0)}
+
+
+def test_an_import_remembers_the_device_of_an_account_that_its_new_shard_distrusts():
+    there, here = Rig(), Rig()
+    there.apply("x", **TERMS)
+    there.send(visits([0], T0), T0 + 4 * HOUR)
+    here.apply("y", **TERMS)
+    here.send([exposure("y", "AB"[n % 2], f"v{n}", T0, account="shared") for n in range(200)])
+    here.import_(there.export("x"))
+    here.finish_import("x")
+    here.send([exposure("x", "B", "u0", T0 + 5 * HOUR)])
+    assert here.events("x").repeated_exposures == 1
+
+
 def test_the_visitors_of_final_batches_make_no_account_suspect(ageing):
     rig = Rig()
     rig.apply("x", **TERMS)

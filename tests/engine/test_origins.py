@@ -219,6 +219,19 @@ def test_exports_that_name_no_topics_keep_their_links_apart():
     assert (units(here, "x"), units(here, "y")) == (1, 2)
 
 
+def test_a_link_of_ours_that_an_import_has_used_does_not_pass_for_one_from_its_site():
+    far, near, here = site("x"), site("y"), site("z")
+    far.send([link("one", "two", T0)])
+    near.send([link("device", "user", T0), *pair("y", 1)])
+    here.send([link("device", "user", T0)])
+    bring(here, far.export("x", names_topics=False), "x")
+    here.now = T0 + 240 * HOUR
+    here.send([exposure("x", "A", "device", here.now)])
+    here.restart()
+    bring(here, near.export("y", names_topics=False), "y")
+    assert units(here, "y") == 2
+
+
 @pytest.mark.parametrize("names_topics", [True, False])
 def test_experiments_from_one_site_store_its_links_once(names_topics):
     first, here, sizes = site(), site("y"), []
@@ -227,5 +240,6 @@ def test_experiments_from_one_site_store_its_links_once(names_topics):
         there = site(key, like=first)
         there.send([link(f"d{n}", f"u{n}", T0 + n * 1000) for n in range(100 * number, 500)])
         bring(here, there.export(key, names_topics=names_topics), key)
+        here.restart()
         sizes.append(sum(len(data) for name, data in here.stored.items() if "links" in name))
     assert 0 < sizes[0] == sizes[-1]

@@ -147,7 +147,8 @@ def is_overdue(exposures: Table, terms: CountingRules) -> Mask:
 
 def as_remembered(counted: Table) -> Table:
     starts = (counted["start"].astype(np.int64) // SECOND).astype(np.uint32)
-    return Table(unit=counted["unit"], time=starts).with_sparse(owner=counted["owner"])
+    rows = Table(unit=counted["unit"], time=starts)
+    return rows.with_sparse(owner=counted["owner"], device=counted["device"])
 
 
 def is_remembered(exposures: Table, remembered: Table, terms: CountingRules) -> Mask:

@@ -4,6 +4,7 @@ A link with no direction joins its two ids. A login joins a device to an account
 earliest, so accounts that share a device stay apart. A person is all the ids that are joined, by any path.
 """
 
+from collections.abc import Iterable
 from copy import copy
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ _OVERDUE_DAYS = 12
 
 # A person with more ids than this is looked at closely: see `suspects.py`.
 MOST_EXPOSED_IDS = 50
+_SAMPLED_LINKS = 2_000
 
 
 class Graph(NamedTuple):
@@ -66,6 +68,8 @@ class Identity:
         # The day before which links have expired. A layer goes by its base's, and leaves this at 0.
         self._own_floor = int(stored.get("floor", 0))
         self.own_distrusted: Column = np.frombuffer(stored.get("distrusted", b""), "<u8").copy()
+        # The `sample_of` the links with which a layer began, if nothing else names its site.
+        self.sample: Column = np.frombuffer(stored.get("sample", b""), "<u8").copy()
 
     @property
     def distrusted(self) -> Column:
@@ -86,7 +90,11 @@ class Identity:
 
     def parts(self) -> Parts:
         floor = b"" if self._base else b"%d" % self._floor
-        own: Parts = {"floor": floor, "distrusted": self.own_distrusted.tobytes()}
+        own: Parts = {
+            "floor": floor,
+            "distrusted": self.own_distrusted.tobytes(),
+            "sample": self.sample.tobytes(),
+        }
         return {name: part for name, part in own.items() if part} | under("links", self._runs.parts())
 
     def export(self) -> list[Table]:
@@ -98,12 +106,6 @@ class Identity:
     def revived(self, links: Table) -> Table:
         """Another shard's links, dated so that they hold here too."""
         return links.replace(time=np.maximum(links["time"], np.uint16(self._floor)))
-
-    def has_any(self, links: Table) -> bool:
-        """Whether this very layer has one of these links, from the same second."""
-        own = self._runs.lookup(distinct(links["unit"]))
-        sought, known = (fingerprint(_key(each), each["since"]) for each in (links, own))
-        return bool(np.isin(sought, known).any())
 
     def keyed(self, events: Table) -> Table:
         """Give the events of a distrusted account back to their devices, and sort by unit."""
@@ -209,6 +211,14 @@ def as_links(events: Rows) -> Table:
         since=(events["time"] // SECOND).astype(np.uint32),
         time=(events["time"] // DAY).astype(np.uint16),
     ).where(unit != other)
+
+
+def sample_of(links: Iterable[Table]) -> Column:
+    """The lowest hashes of some links with their times. Sets of links that overlap give samples that do."""
+    lowest = NO_ROWS["unit"]
+    for rows in links:
+        lowest = distinct(np.concatenate([lowest, fingerprint(_key(rows), rows["since"])]))[:_SAMPLED_LINKS]
+    return lowest.copy()
 
 
 def _key(links: Table) -> Column:

@@ -12,13 +12,13 @@ from orts_worker.counting import runs
 from orts_worker.counting.arrivals import unseen
 from orts_worker.counting.counters import Counter
 from orts_worker.counting.enrolment import Enrolment
-from orts_worker.counting.identity import Identity
+from orts_worker.counting.identity import Identity, sample_of
 from orts_worker.counting.join import Join
 from orts_worker.counting.parts import Parts, under, within
 from orts_worker.counting.rereading import adopt, meant_for
 from orts_worker.counting.sameness import conversion_keys, with_local_ids
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, narrowest
+from orts_worker.counting.table import NO_ROWS, Column, Table, distinct, is_among, narrowest
 from orts_worker.counting.tallies import for_owner, metrics_in, net
 from orts_worker.counting.watermark import Watermark
 from orts_worker.messages.events import hash_ids
@@ -30,9 +30,8 @@ _FOLDER = "counting"
 _KINDS = ["remembered", "links", "conversions", "exposures", "postponed", "tallies"]
 # Storing or dropping a row is about this many times quicker than counting one.
 _QUICKER = 8
-_UNNAMED = "unnamed"
-# Of each part. They are in the order of their hashes.
-_SAMPLED_LINKS = 2_000
+# Stands for the topics of an export that names none, as those in format 1 do.
+UNNAMED = "unnamed"
 
 
 class Moved(Struct):
@@ -82,18 +81,13 @@ def holds_rows(name: str) -> bool:
     return name.startswith(f"{_FOLDER}/") and name != f"{_FOLDER}/state"
 
 
-def _origin_by_links(layers: Mapping[str, Identity], rows: Mapping[str, Table]) -> str:
-    """Stand in for the topics' ids of an export that names none, as those in format 1 do.
+def _origin_by_links(layers: Mapping[str, Identity], sample: Column) -> str:
+    """Stand in for the topics' ids of an export that names none.
 
     One that has a link in common with an earlier one, to the second, is from its site and shares its layer.
     """
-    links = within(f"{_FOLDER}/links", rows)
-    if not (sample := Table.concatenate([links[name].span(0, _SAMPLED_LINKS) for name in sorted(links)])):
-        return _UNNAMED
-    for origin, layer in sorted(layers.items()):
-        if origin.startswith(_UNNAMED) and "+" not in origin and layer.has_any(sample):
-            return origin
-    return f"{_UNNAMED}-{xxh3_64_hexdigest(sample.dump())}"
+    known = (origin for origin in sorted(layers) if is_among(sample, layers[origin].sample).any())
+    return next(known, f"{UNNAMED}-{xxh3_64_hexdigest(sample.tobytes())}")
 
 
 def begin_import(
@@ -117,11 +111,16 @@ def begin_import(
     for name, topic in seen.topics.items():
         for partition, source in enumerate(topic.sources):
             coverage.disinherit(coverage.replaced(name, partition, source.epochs))
-    if not (same_topics or other_ids):
+    sample = NO_ROWS["unit"]
+    if other_ids == [UNNAMED]:
+        sample = sample_of(within(f"{_FOLDER}/links", rows).values())
         # One that has moved before holds the links of two sites.
-        other_ids = [_origin_by_links({} if enrolment.origin else join.units.imported, rows)]
+        other_ids = [_origin_by_links({} if enrolment.origin else join.units.imported, sample)]
     enrolment.came_from(other_ids)
     join.enrol(key, enrolment)
+    if len(sample) and other_ids == [enrolment.origin]:
+        layer = join.units.identity_of(enrolment.origin)
+        layer.sample = layer.sample if len(layer.sample) else sample
     join.catching_up.add(key)
     enrolment.importing_from, enrolment.shares_from = enrolment.generation, NEVER
     caught_up = same_topics and coverage.is_caught_up(same_topics, read, NEVER)
@@ -227,7 +226,7 @@ def _drop_removed(join: Join) -> int:
 def _add_remembered(join: Join, enrolment: Enrolment, rows: Table) -> None:
     """Exposures that have come since the import began may turn out to be repeats, and conversions late."""
     identity = join.units.identity_of(enrolment.origin)
-    ids = identity.graph(distinct(rows["unit"])).ids
+    ids = identity.graph(distinct((rows := identity.keyed(rows))["unit"])).ids
     since, bought = join.units.exposures.lookup(ids), join.units.conversions_of(ids, identity)
     units = [since["unit"][since["owner"] == enrolment.number], bought["unit"][enrolment.counts(bought)]]
     with join.recounting(enrolment, distinct(np.concatenate(units))):

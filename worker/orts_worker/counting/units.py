@@ -6,7 +6,7 @@ import numpy as np
 
 from orts_worker.counting.attribution import People, as_remembered, first_exposures, is_overdue
 from orts_worker.counting.enrolment import Enrolment
-from orts_worker.counting.identity import Graph, Identity
+from orts_worker.counting.identity import Identity
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.counting.runs import Runs
 from orts_worker.counting.schedule import NEVER
@@ -19,7 +19,6 @@ from orts_worker.counting.table import (
     distinct,
     fingerprint,
     is_among,
-    places_among,
 )
 from orts_worker.counting.terms import CountingRules
 from orts_worker.messages.times import DAY, SECOND
@@ -111,7 +110,7 @@ class Units:
         return rows.replace(place=ids.searchsorted(rows["unit"]))
 
     def devices_of(self, accounts: Column) -> Column:
-        rows = self.exposures.lookup(accounts), self.conversions.lookup(accounts)
+        rows = (runs.lookup(accounts) for runs in (self.exposures, self.remembered, self.conversions))
         devices: Column = np.concatenate([each["device"].astype(np.uint64) for each in rows])
         return devices.compress(devices != 0)
 
@@ -125,7 +124,7 @@ class Units:
             chosen: Mask = rows["device"] != 0
             return chosen if everywhere else chosen & scope.members.take(rows["owner"])
 
-        for runs in (self.exposures, self.conversions) if everywhere else (self.exposures,):
+        for runs in [self.exposures, self.remembered] + [self.conversions] * everywhere:
             runs.add(identity.keyed(runs.remove(ids, signed_in)))
 
     def compact(self) -> int:
@@ -185,7 +184,7 @@ class Units:
                 people = as_people(self.gather(graph.ids, scope, forgotten, conversions=False), graph.after)
                 counted = first_exposures(people.exposures, people.remembered, terms)
                 counted = counted.where(is_among(_exposure_key(counted), np.sort(_exposure_key(own))))
-                added.append(as_remembered(_by_device(counted, graph)))
+                added.append(as_remembered(counted))
         self.remembered.add(rows := Table.concatenate(added).by_unit())
         return rows
 
@@ -203,16 +202,6 @@ class Units:
 def as_people(rows: People, person: Index) -> People:
     """Say whose each row is, given the person of each id."""
     return People(*(each.replace(person=person.take(each["place"])) for each in rows))
-
-
-def _by_device(counted: Table, graph: Graph) -> Table:
-    """File each signed-in one under its device, if that is its person's, as the account may be shared."""
-    if "device" not in counted:
-        return counted
-    place = places_among(device := counted["device"], graph.ids)
-    own = graph.ids.take(place, mode="clip") == device
-    own &= graph.after.take(place, mode="clip") == counted["person"]
-    return counted.replace(unit=np.where(own, device, counted["unit"]))
 
 
 def _exposure_key(rows: Table) -> Column:

@@ -13,6 +13,7 @@ from msgspec import Struct
 from xxhash import xxh3_64
 
 from orts_worker.counting.parts import Part, dump
+from orts_worker.counting.transfer import UNNAMED
 from orts_worker.engine import format_1
 from orts_worker.engine.log.records import Command, Declaration, ExportEnd, Import
 from orts_worker.engine.log.versions import format_of, open_versioned, versioned
@@ -49,7 +50,7 @@ class Export(Generic[_P]):
         """Where it ends in those of a deployment's event topics that it had read, and the others' ids."""
         same = {topic.name: topic.offsets for topic in self.sources if topic_ids.get(topic.name) == topic.id}
         others = [topic.id for topic in self.sources if topic.name not in same]
-        return ExportEnd(self.time, same), others
+        return ExportEnd(self.time, same), others if self.sources else [UNNAMED]
 
 
 class _ExportHeader(Struct):
