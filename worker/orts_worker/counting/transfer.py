@@ -120,7 +120,8 @@ def begin_import(
     join.enrol(key, enrolment)
     if len(sample) and other_ids == [enrolment.origin]:
         layer = join.units.identity_of(enrolment.origin)
-        layer.sample = layer.sample if len(layer.sample) else sample
+        if not len(layer.sample):
+            layer.sample = sample
     join.catching_up.add(key)
     enrolment.importing_from, enrolment.shares_from = enrolment.generation, NEVER
     caught_up = same_topics and coverage.is_caught_up(same_topics, read, NEVER)
@@ -226,7 +227,8 @@ def _drop_removed(join: Join) -> int:
 def _add_remembered(join: Join, enrolment: Enrolment, rows: Table) -> None:
     """Exposures that have come since the import began may turn out to be repeats, and conversions late."""
     identity = join.units.identity_of(enrolment.origin)
-    ids = identity.graph(distinct((rows := identity.keyed(rows))["unit"])).ids
+    rows = identity.keyed(rows)
+    ids = identity.graph(distinct(rows["unit"])).ids
     since, bought = join.units.exposures.lookup(ids), join.units.conversions_of(ids, identity)
     units = [since["unit"][since["owner"] == enrolment.number], bought["unit"][enrolment.counts(bought)]]
     with join.recounting(enrolment, distinct(np.concatenate(units))):

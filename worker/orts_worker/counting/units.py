@@ -10,16 +10,7 @@ from orts_worker.counting.identity import Identity
 from orts_worker.counting.parts import Parts, Stored, under, within
 from orts_worker.counting.runs import Runs
 from orts_worker.counting.schedule import NEVER
-from orts_worker.counting.table import (
-    NO_ROWS,
-    Column,
-    Index,
-    Mask,
-    Table,
-    distinct,
-    fingerprint,
-    is_among,
-)
+from orts_worker.counting.table import NO_ROWS, Column, Index, Mask, Table, distinct, fingerprint, is_among
 from orts_worker.counting.terms import CountingRules
 from orts_worker.messages.times import DAY, SECOND
 
@@ -124,7 +115,8 @@ class Units:
             chosen: Mask = rows["device"] != 0
             return chosen if everywhere else chosen & scope.members.take(rows["owner"])
 
-        for runs in [self.exposures, self.remembered] + [self.conversions] * everywhere:
+        shared = [self.conversions] if everywhere else []
+        for runs in [self.exposures, self.remembered, *shared]:
             runs.add(identity.keyed(runs.remove(ids, signed_in)))
 
     def compact(self) -> int:
